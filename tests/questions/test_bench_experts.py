@@ -1,9 +1,10 @@
+import json
 import pickle
 
 import pytest
 from pytest import approx
 
-from rackfabric import InputError, Job, bench, load_cluster, simulate, sweep
+from rackfabric import InputError, Job, bench, load_cluster, run, simulate, sweep
 
 SHAPE = {"hidden": 7168, "experts": 256, "top_k": 8}
 TOKENS_BYTES = 4096 * 7168 * 2
@@ -110,3 +111,46 @@ def test_the_command_compares_dispatchers(cli):
 def test_bad_input_gets_one_message(name, options, message):
     with pytest.raises(InputError, match=message):
         bench(load_cluster("h100", 2), name, **options)
+
+
+def test_a_sweep_varies_the_tokens_and_the_dispatcher_of_a_scenarios_bench():
+    vary = {"dispatcher": ["per-expert", "all-domains"], "tokens": [2048, 4096]}
+    study = {"bench": [{"collective": "moe-dispatch", **SHAPE}], "vary": vary}
+    rows = sweep(study, cluster={"topology": "h100", "racks": 2, "ideal": True}, workers=1)
+    # A NIC of 50 GB/s carries 4 copies of each token, or 1.
+    assert [row["time_s"] for row in rows] == approx([n * TOKENS_BYTES / 50e9 for n in (2, 4, 0.5, 1)], 1e-4)
+    assert not any("largest size" in note for note in rows.answer.warnings)
+
+
+def test_a_scenario_benches_experts_beside_collectives_and_finds_a_model_beside_itself(tmp_path):
+    config = {"model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 1000}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 8}
+    (tmp_path / "own.json").write_text(
+        json.dumps(config | {"num_local_experts": 16, "num_experts_per_tok": 2})
+    )
+    (path := tmp_path / "both.toml").write_text(
+        'cluster = { topology = "h100", racks = 2, ideal = true }\n'
+        '[[bench]]\ncollective = "moe-combine"\nmodel = "own.json"\n'
+        'tokens = "500:1000"\ndispatcher = "per-expert"\n'
+        '[[bench]]\ncollective = "all-to-all"\nsizes = ["1 MB", "1 GB"]\n'
+    )
+    combine_s = 1000 * 1024 * 2 / 50e9  # One of a token's two experts is in the other server.
+    result = run(path)
+    assert [one.time_s for one in result.benches["moe-combine"]] == approx([combine_s / 2, combine_s])
+    assert "40.96 us" in result.answer.finding[0] and "all-to-all takes 10 ms" in result.answer.finding[1]
+    swept = sweep(path, workers=1)
+    assert swept[0]["moe-combine.time_s"] == approx(combine_s)
+    assert any("Put `tokens` in [vary]" in note for note in swept.answer.warnings)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"collective": "moe-dispatch", "size": "1 MB"}, "no size or algorithm"),
+        ({"collective": "moe-dispatch", "tokens": 1.5}, "tokens is 1.5"),
+        ({"collective": "all-to-all", "size": "1 MB", "top_k": 2}, "top_k is for moe-dispatch"),
+    ],
+)
+def test_a_scenarios_bench_refuses_what_the_command_does(table, message):
+    with pytest.raises(InputError, match=rf"bench\[0\].*{message}"):
+        run({"bench": [table]})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rackfabric import InputError, bench, load_cluster, run, serve, sweep, train
+from rackfabric import bench, load_cluster, serve, sweep, train
 from rackfabric.view.chart import Area
 
 
@@ -28,9 +28,7 @@ def test_a_dispatchs_charts_state_their_point_and_hold_the_whole_band():
     assert [mark.sets_limits for mark in panel.marks if isinstance(mark, Area)] == [True]
 
 
-def test_a_scenarios_bench_of_experts_is_told_what_works():
-    with pytest.raises(InputError, match='pattern = "moe-dispatch", and put tokens in'):
-        run({"bench": [{"collective": "moe-dispatch"}]})
+def test_a_sweep_varies_the_tokens_of_a_dispatch_step():
     step = {"pattern": "moe-dispatch", "hidden": 7168, "experts": 256, "top_k": 8, "tokens": 1}
     study = {"job": [{"steps": [step]}], "vary": {"tokens": [64, 128]}}
     few, many = sweep(study, cluster={"ideal": True}, workers=1)

@@ -48,7 +48,6 @@ Numbers = Annotated[str | list[int], BeforeValidator(_as_list)]
 Positive = Annotated[int, Field(ge=1, le=10**9)]
 Repeat = Annotated[int, Field(ge=1, le=limits.MAX_TASKS)]
 Delays = Annotated[dict[str, Time], BeforeValidator(_with_text_keys)]
-CollectiveName = Annotated[str, one_of("collective", *COLLECTIVES)]
 
 
 class StridedGroups(Model):
@@ -93,7 +92,7 @@ class StepTable(Model):
     repeat: Repeat = 1
     late: Delays = Field(default_factory=dict)
     compute: Time | None = None
-    collective: CollectiveName | None = None
+    collective: Annotated[str, one_of("collective", *COLLECTIVES)] | None = None
     traffic: Annotated[str | Matrix, PlainValidator(_traffic)] | None = None
     pattern: Annotated[str, one_of("pattern", *_PATTERNS)] | None = None
     checkpoint: Size | None = None

@@ -84,7 +84,7 @@ def bench(
     """
     planner = Planner(cluster, options["sharing"], options["tolerance"])
     given = None if sizes is _DEFAULT_SIZE else sizes
-    found = _curves(planner, collective, given, _DEFAULT_SIZE, [algorithm], options, cluster.name)
+    found = bench_curves(planner, collective, given, [algorithm], options, cluster.name)
     found = list(map(beside_healthy, found))
     detail = Detail.for_python(options["all_plots"], cluster.gpus)
     if options["all_plots"] is False:
@@ -92,14 +92,14 @@ def bench(
     return bench_results(list(map(beside_other_software, found)), detail)
 
 
-def _curves(
+def bench_curves(
     planner: Planner,
     name: str,
     sizes: Sizes | None,
-    default_sizes: str,
     algorithms: Sequence[str | Algorithm],
     options: Mapping[str, Any],
     label: str,
+    default_sizes: str = _DEFAULT_SIZE,
 ) -> list[Curve]:
     """Return the curves of a collective, or of a dispatch or a combine. Each refuses the other's options."""
     name = choose("collective", name, (*COLLECTIVES, *EXPERT_EXCHANGES))
@@ -142,7 +142,7 @@ def bench_topologies(
     found: list[Curve] = []
     for cluster, label in zip(clusters, labels if len(set(labels)) == len(labels) else names, strict=True):
         planner = Planner(cluster, options["sharing"], options["tolerance"])
-        own = _curves(planner, collective, sizes, _DEFAULT_SIZES, algorithms, options, label)
+        own = bench_curves(planner, collective, sizes, algorithms, options, label, _DEFAULT_SIZES)
         found += (beside_other_software(beside_healthy(curve)) for curve in own)
     answer = bench_answer(found, detail)
     if found[0].largest.collective == "barrier" and sizes is not None and any(read_sizes(sizes)):
@@ -167,14 +167,14 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         return RunDetails(cluster, curve.largest_run(detailed=detail.files), run_title, detail)
 
     charts: dict[str, Chart | Callable[[], Chart]] = {
-        **sweep_charts(found, title),
+        **sweep_charts(sweep_words.by_kind(found)[0], title),
         "links": lambda: details(first).charts()["links"](),
         "flows": lambda: details(first).charts()["flows"](),
         **cluster_charts(clusters[0]),
     }
     labelled = [(curve.label, result) for curve in found for result in curve.results]
     approximations = in_order(name for _, result in labelled for name in result.approximations)
-    side_by_side = [sweep_words.side_by_side(found)] if len(found) > 1 else None
+    side_by_side = list(map(sweep_words.side_by_side, sweep_words.by_kind(found))) if len(found) > 1 else None
     has_sweeps = any(len(curve.results) > 1 for curve in found)
     mapped = _mapped(found) if detail.files else []
     return Answer(

@@ -15,9 +15,9 @@ from rackfabric.engine.planning.planner import Planner
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.questions.bench import bench_answer, bench_results
+from rackfabric.questions.bench import bench_answer, bench_curves, bench_results
 from rackfabric.questions.cluster_summary import where
-from rackfabric.questions.curves import Curve, beside_healthy, beside_other_software, curves
+from rackfabric.questions.curves import Curve, beside_healthy, beside_other_software
 from rackfabric.questions.job_results import (
     JobResult,
     RunResult,
@@ -25,7 +25,7 @@ from rackfabric.questions.job_results import (
     simulate_jobs,
     with_healthy_times,
 )
-from rackfabric.questions.scenario.jobs import build_faults, build_jobs
+from rackfabric.questions.scenario.jobs import build_faults, build_jobs, with_model_read
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Scenario,
@@ -129,9 +129,8 @@ def run_benches(prepared: PreparedScenario) -> list[Curve]:
         with located(scenario.origin), located(f"bench[{number}]"):
             planner = _planner(scenario.for_bench(bench)) if bench.cluster else prepared.planner
             label = bench.collective if bench.label is None else bench.label
-            for curve in curves(
-                planner, bench.collective, bench.sizes_bytes, bench.algorithm, bench.ranks, label
-            ):
+            sizes, options = bench.sizes or bench.size, with_model_read(bench, scenario.files)
+            for curve in bench_curves(planner, bench.collective, sizes, bench.algorithm, options, label):
                 if any(curve.label == other.label for other in found):
                     raise InputError(
                         f"another bench is labelled {curve.label!r} too. Give each its own `label`."

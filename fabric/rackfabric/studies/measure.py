@@ -13,6 +13,7 @@ from rackfabric.cost.shares import cluster_shares, idle_gpus
 from rackfabric.engine.job_band import errors_of_sum
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
+from rackfabric.questions.expert_curves import ExpertResult
 from rackfabric.questions.job_results import JobResult, simulate_jobs
 from rackfabric.questions.notes import gains_of_bench, gains_of_jobs
 from rackfabric.questions.queue import queue_notes
@@ -37,7 +38,7 @@ class Measurement:
     job, bench or queue, by its name, and `errors` the errors of its time or, for a model, of a token's time.
     `shares` has each job's share of the cluster, and `idle_gpus` counts the GPUs that are no job's.
     `absent` has the parts that were to fail and do not exist, each with the message that says so.
-    `gains` has the notes on why less hardware can be faster, by their mechanisms. `notes` are a queue's.
+    `gains` has the notes on why less hardware can be faster, by their mechanisms.
     """
 
     status: str
@@ -146,6 +147,7 @@ def _run_jobs_and_benches(scenario: Scenario) -> tuple[Cluster, Outcome]:
         "gpus": cluster.gpus,
         "workloads": workloads,
         "gains": gains,
+        "notes": [_largest_only(curve) for curve in curves if len(curve.points) > 1],
         "errors": {name: of_each.of_token or of_each.of_time for name, of_each in errors.items()},
         "approximations": in_order(name for result in reported for name in result.approximations),
     }
@@ -175,6 +177,11 @@ def _job_figures(job: JobResult, errors: JobErrors) -> Row:
         if used := dict.fromkeys(filter(None, (getattr(step, key) for step in job.steps))):
             figures[f"{key}_used"] = ", ".join(used)
     return figures | job.own_figures(figures)
+
+
+def _largest_only(curve: Curve) -> str:
+    key = "tokens" if isinstance(curve.largest, ExpertResult) else "size"
+    return f"A bench counts at its largest size. Put `{key}` in [vary] for a row at each size."
 
 
 def _bench_errors(curve: Curve) -> JobErrors:

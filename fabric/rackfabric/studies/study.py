@@ -116,11 +116,10 @@ class Study:
 
         valid = self._first_valid_scenario()
         # A queue's [[job]] tables are only templates, which have no figures of their own.
-        jobs, benches = (valid.jobs, valid.benches) if valid and not self.has_queue else ([], [])
+        jobs = valid.jobs if valid and not self.has_queue else []
         self.searches_layouts = any(map(searches_layout, jobs))
         loads = [dict(job.serve) for job in jobs if job.serve]
         self.has_own_arrivals = any((s["arrival_rate"] or s["trace"]) and not s["concurrency"] for s in loads)
-        self.has_bench_of_several_sizes = any(len(bench.sizes_bytes) > 1 for bench in benches)
         with located(self.origin):
             if self.heading.training_tokens and valid and not any(job.train for job in jobs):
                 raise InputError("training_tokens is for a train job outside a queue, and there is none.")

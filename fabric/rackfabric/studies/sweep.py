@@ -380,6 +380,4 @@ def _warnings(study: Study, ran: Sequence[SweptCase]) -> list[str]:
     most_idle = max(ran, key=lambda case: case.figure("cluster_idle_cost") or 0, default=None)
     warnings = idle_notes(most_idle, point_in_words(most_idle.point), study.prices) if most_idle else []
     warnings += case_notes([(case.point, case.measured) for case in ran])
-    if study.has_bench_of_several_sizes:
-        warnings.append("A bench counts at its largest size. Put `size` in [vary] for a row at each size.")
     return warnings

@@ -28,8 +28,16 @@ def amount(result: BenchResult) -> str:
     return format_size(result.size_bytes)
 
 
+def by_kind(curves: Sequence[Curve]) -> list[list[Curve]]:
+    """Keep a scenario's sweeps of sizes apart from its sweeps of tokens. The first curve's kind leads."""
+    kinds = dict.fromkeys(type(curve.largest) for curve in curves)
+    return [[curve for curve in curves if type(curve.largest) is kind] for kind in kinds]
+
+
 def finding(curves: Sequence[Curve]) -> list[str]:
     """Return the sentences on one curve, or those that compare several."""
+    if len(kinds := by_kind(curves)) > 1:
+        return [sentence for own in kinds for sentence in finding(own)[:1]]
     if len(curves) == 1:
         return _one_finding(curves[0])
     return _by_time(curves) if isinstance(curves[0].largest, ExpertResult) else _by_bandwidth(curves)
@@ -96,7 +104,8 @@ def _by_time(curves: Sequence[Curve]) -> list[str]:
     ranked = sorted(curves, key=lambda curve: curve.largest.time_s)
     times = {curve.label: format_time(curve.largest.time_s) for curve in ranked}
     (fastest, best), (slowest, worst) = _first_and_last(times)
-    at = f"At {amount(curves[0].largest)} a GPU"
+    amounts = {amount(curve.largest) for curve in curves}
+    at = f"At {amounts.pop()} a GPU" if len(amounts) == 1 else "At the most tokens of each case"
     if fastest == slowest:
         return [f"{at}, all {len(curves)} cases take {fastest}."]
     return [f"{at}, the shortest time is {fastest}, with {best}.", f"The longest is {slowest}, with {worst}."]
@@ -139,7 +148,9 @@ def side_by_side(curves: Sequence[Curve]) -> Table:
     """Return a row for the largest size of each curve."""
     cases = {"case": [curve.label for curve in curves], "ranks": [f"{len(c.gpus):,}" for c in curves]}
     limits = [_limit(curve, curve.largest, curve.largest.bottleneck) for curve in curves]
-    return _table(_shape(curves[0]), cases | _columns([c.largest for c in curves]) | {"bottleneck": limits})
+    shapes = set(map(_shape, curves))
+    title = shapes.pop() if len(shapes) == 1 else ""
+    return _table(title, cases | _columns([c.largest for c in curves]) | {"bottleneck": limits})
 
 
 def _shape(curve: Curve) -> str:

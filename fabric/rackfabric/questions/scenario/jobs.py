@@ -7,6 +7,7 @@ from typing import Any
 
 from rackfabric.base import limits
 from rackfabric.base.errors import InputError, located
+from rackfabric.base.files.schema import Model
 from rackfabric.base.files.text import FileCache
 from rackfabric.jobs.job import Job, Step, Workload
 from rackfabric.library.interface import library_of
@@ -29,9 +30,21 @@ def build_jobs(scenario: Scenario) -> list[Job]:
 
 
 def read_workload_files(scenario: Scenario) -> None:
-    """Read the models and traces that the jobs name into the scenario's `files`."""
+    """Read the models and traces that the jobs and benches name into the scenario's `files`."""
     for table in scenario.jobs:
         _workload_arguments(table, scenario.files)
+    for bench in scenario.benches:
+        with_model_read(bench, scenario.files)
+
+
+def with_model_read(table: Model, files: FileCache) -> dict[str, Any]:
+    """Return a table's keys, with the shape of its `model`, if it has one, in place of the name."""
+    from rackfabric.workloads.llm.models import read_model
+
+    options = dict(table)
+    if (name := options["model"]) is not None:
+        options["model"] = files.get(("model", name), partial(read_model, name))
+    return options
 
 
 def _workload(table: JobTable, files: FileCache) -> Workload | None:
@@ -61,10 +74,8 @@ def _workload_arguments(table: JobTable, files: FileCache) -> dict[str, Any]:
         return dict(table.replay) | {"trace": files.get(("recording", trace), partial(read_recording, trace))}
     if model_job := table.train or table.serve:
         from rackfabric.formats.requests import read_requests
-        from rackfabric.workloads.llm.models import read_model
 
-        options = dict(model_job)
-        options["model"] = files.get(("model", model_job.model), partial(read_model, model_job.model))
+        options = with_model_read(model_job, files)
         if requests := options.get("trace"):
             told = options["time_format"]
             options["trace"] = files.get(

@@ -24,12 +24,12 @@ from rackfabric.base.files.schema import (
     validate,
 )
 from rackfabric.base.options import SHARINGS
-from rackfabric.collectives.names import EXPERT_EXCHANGES
+from rackfabric.collectives.names import COLLECTIVES, EXPERT_EXCHANGES
 from rackfabric.cost.prices import Amount
-from rackfabric.jobs.tables import CollectiveName, JobSettings, StepTable
+from rackfabric.jobs.tables import JobSettings, StepTable
 from rackfabric.topology.cluster import Cluster, shares_by_name
 from rackfabric.topology.presets import each_once, flatten
-from rackfabric.workloads.options import ReplayOptions, ServeJobOptions, TrainJobOptions
+from rackfabric.workloads.options import ExpertShapeOptions, ReplayOptions, ServeJobOptions, TrainJobOptions
 from rackfabric.workloads.queue.options import QueueOptions
 
 Shares = Annotated[dict[str, Share], BeforeValidator(shares_by_name)]
@@ -144,13 +144,36 @@ class QueueSource(TraceTable):
     recorded_on: dict[str, Any] | None = None  # the `[cluster]` for which the trace's durations hold
 
 
+class BenchSettings(Model):
+    collective: Annotated[str, one_of("collective", *COLLECTIVES, *EXPERT_EXCHANGES)]
+    size: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
+    sizes: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
+    algorithm: Annotated[list[Any], BeforeValidator(one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
+    ranks: int | None = None
+    label: str | None = None
+    cluster: Annotated[ClusterSpec, PlainValidator(ClusterSpec.parse)] | None = None
+    # One value or several, which `bench` reads and checks.
+    tokens: Any = None
+    dispatcher: Any = None
+
+    @model_validator(mode="after")
+    def _has_sizes(self) -> Self:
+        if self.collective not in ("barrier", *EXPERT_EXCHANGES):
+            exactly_one(self, "size", "sizes")
+        return self
+
+
 if TYPE_CHECKING:
+    BenchTable = BenchSettings
     ReplayTable = TraceTable
     TrainTable = ModelTable
     ServeTable = ModelTable
     QueueTable = QueueSource
 else:
     # Each is a subclass, because pickle finds a class by its name in a module.
+    class BenchTable(table_of(ExpertShapeOptions, BenchSettings)):
+        """What the `bench` command runs, on the scenario's cluster or a variation of it."""
+
     class ReplayTable(table_of(ReplayOptions, TraceTable)):
         """A job's `replay` table."""
 
@@ -180,38 +203,6 @@ class JobTable(JobSettings):
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         exactly_one(self, "steps", *WORKLOAD_TABLES)
-        return self
-
-
-class BenchTable(Model):
-    """A size sweep, as the `bench` command runs it, on the scenario's cluster or a variation of it."""
-
-    collective: CollectiveName
-    size: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
-    sizes: Annotated[list[float], BeforeValidator(read_sizes)] | None = None
-    algorithm: Annotated[list[Any], BeforeValidator(one_or_many), Field(min_length=1)] = ["auto"]  # noqa: RUF012
-    ranks: int | None = None
-    label: str | None = None
-    cluster: Annotated[ClusterSpec, PlainValidator(ClusterSpec.parse)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_experts(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (name := data.get("collective")) in EXPERT_EXCHANGES:
-            raise InputError(
-                f"a [[bench]] sweeps sizes, and {name} has tokens. Give a [[job]] the step "
-                f'pattern = "{name}", and put tokens in [vary].'
-            )
-        return data
-
-    @property
-    def sizes_bytes(self) -> list[float]:
-        return self.sizes or self.size or [0.0]
-
-    @model_validator(mode="after")
-    def _has_sizes(self) -> Self:
-        if self.collective != "barrier":
-            exactly_one(self, "size", "sizes")
         return self
 
 
