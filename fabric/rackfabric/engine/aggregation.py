@@ -104,7 +104,7 @@ class AggregatedLoad(Load):
         """Return the links whose copies have kept pace with the first copy, and so can rejoin it."""
         copies = self._copies
         behind = (left_bytes[copies] - left_bytes[self._class_of[copies]]) / self.sizes[copies]
-        is_off = ((behind > ROUNDING) | (behind < -_MOST_LEAD)).any(axis=1)
+        is_off = np.asarray(((behind > ROUNDING) | (behind < -_MOST_LEAD)).any(axis=1))
         return self.footprint.rows[np.delete(self._inner, self._routes.row[is_off[self._routes.route]])]
 
     def share_left(self, left_bytes: Floats) -> float:
@@ -117,10 +117,10 @@ class AggregatedLoad(Load):
         if count != len(before.classes.sizes):
             return self.sizes * before.share_left(left_bytes)
         routes, was = self._routes, before._routes.of_sample
-        left = np.zeros((routes.count, count))
+        left = np.zeros((routes.route_count, count))
         if routes.of_sample is not None and was is not None and len(was) == len(routes.of_sample):
             # A route has the mean of what its sampled flows had. The last of `had` is the first copy.
-            had = np.tile(left_bytes[:count], (before._routes.count + 1, 1))
+            had = np.tile(left_bytes[:count], (before._routes.route_count + 1, 1))
             had[:-1, before._copied] = left_bytes[before._copies]
             route = routes.of_sample[crosses := routes.of_sample >= 0]
             np.add.at(left, route, had[was[crosses]] / np.bincount(route)[route, None])

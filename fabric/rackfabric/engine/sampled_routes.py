@@ -34,7 +34,7 @@ class RouteShares(NamedTuple):
     route: Ints
     row: Ints
     share: Floats
-    count: int
+    route_count: int
     of_sample: Ints | None = None
 
     @classmethod
@@ -54,10 +54,10 @@ def sampled_routes(load: Load, row_of: Ints, rows: int) -> RouteShares | None:
     sampled = _usage_of_samples[load]
     row, samples = row_of[sampled.col], sampled.shape[0]
     usage = csr_array((sampled.data[row >= 0], (sampled.row[row >= 0], row[row >= 0])), (samples, rows))
-    totals, crossing = usage.sum(axis=0), np.flatnonzero(np.diff(usage.indptr))
+    totals, crossing = np.asarray(usage.sum(axis=0)), np.flatnonzero(np.diff(usage.indptr))
     if not totals.all():
         return None
-    first, route = groups_in_order(hashed(usage[crossing].sign() @ probe_values(rows)))
+    first, route = groups_in_order(hashed(np.asarray(usage[crossing].sign() @ probe_values(rows))))
     if len(first) > most:
         return None
     of_sample = np.full(samples, -1)
