@@ -23,7 +23,7 @@ def test_a_dispatchs_charts_state_their_point_and_hold_the_whole_band():
         load_cluster("h100", 2, ideal=True), "moe-dispatch", dispatcher="per-expert", **shape
     ).answer
     assert "4.698 ms at 4,096 tokens" in ideal.chart("latency").title  # 4 copies on a 50 GB/s NIC
-    assert "50 GB/s on the wire" in ideal.chart("bandwidth").title
+    assert "wires reaches 50 GB/s" in ideal.chart("bandwidth").title
     [panel] = bench(load_cluster("h100", 2), "moe-dispatch", **shape).answer.chart("latency").panels
     assert [mark.sets_limits for mark in panel.marks if isinstance(mark, Area)] == [True]
 
