@@ -122,3 +122,26 @@ def test_on_a_real_fabric_it_crosses_the_uplinks_too(saved, kind):
     fabric = saved("SwitchName=a Nodes=n[0-1]\nSwitchName=b Nodes=n[2-3]\nSwitchName=top Switches=a,b\n")
     site = {"topology": "h100", "fabric": str(fabric), "ideal": True, "scale_out.oversubscription": "4:1"}
     assert ends_s(job(16, **{kind: "400 GB"}), storage=ON_SCALE_OUT, **site) == approx([2])
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "restore"])
+def test_it_goes_around_a_plane_whose_spines_are_dead(kind):
+    # Of a GPU's two NICs of 50 GB/s, one leads only to a leaf.
+    cluster = THIN | {"scale_out.max_nics_per_gpu": 2, "scale_out.nics_per_gpu": 2}
+    step = job("0", **{kind: "100 GB"})
+    assert ends_s(step, storage=ON_SCALE_OUT, **cluster) == approx([1])
+    assert ends_s(step, storage=ON_SCALE_OUT, **cluster, fail=["plane0/spine*"]) == approx([2])
+    with pytest.raises(NoAnswerError, match="server0/gpu0 cannot reach the store"):
+        ends_s(step, storage=ON_SCALE_OUT, **cluster, fail=["plane*/spine*"])
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "restore"])
+def test_on_a_real_fabric_it_goes_around_a_spine_that_has_lost_its_core(saved, kind):
+    # Each leaf has 100 Gb/s to each of two spines.
+    cables = [f"n{n},leaf{n},400" for n in (0, 1) for _ in range(8)]
+    cables += [f"leaf{n},spine{k},100" for n in (0, 1) for k in (0, 1)]
+    cables += ["spine0,core0,400", "spine1,core1,400"]
+    site = {"topology": "h100", "fabric": str(saved("\n".join(["from,to,rate", *cables]))), "ideal": True}
+    step = job(8, **{kind: "25 GB"})
+    assert ends_s(step, storage=ON_SCALE_OUT, **site) == approx([1])
+    assert ends_s(step, storage=ON_SCALE_OUT, **site, fail=["core0"]) == approx([2])

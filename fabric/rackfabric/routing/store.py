@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rackfabric.base.arrays import Floats, Ints, distinct, sum_by
+from rackfabric.base.arrays import Bools, Floats, Ints, distinct, sum_by
 from rackfabric.base.errors import InputError, NoAnswerError
 from rackfabric.collectives.weights import WithStore
 from rackfabric.routing.clos import ClosFabric
@@ -34,9 +34,12 @@ def _load_uplinks(
     fabric: Fabric | None = nics
     while isinstance(fabric, ClosFabric):
         lower = nodes - fabric.stage.first_lower
-        weight = fabric.up[lower]
+        weight = _weights_to_store(router, fabric, nodes)
         if len(cut := np.flatnonzero(~weight.any(axis=1))):
-            raise _cut_off(router, int(nodes[cut[0]]))
+            raise NoAnswerError(
+                f"{router.cluster.node_label(int(nodes[cut[0]]))} cannot reach the store. Repair a part "
+                "between them, or place the ranks elsewhere."
+            )
         on_lanes = amounts[:, None] * weight / weight.sum(axis=1, keepdims=True)
         is_used = on_lanes > 0
         bundles = fabric.bundles(fabric.first_up if is_upward else fabric.first_down, lower)
@@ -47,27 +50,51 @@ def _load_uplinks(
         _load_real_fabric(router, graph, nodes, amounts, recorder, is_upward)
 
 
+def _weights_to_store(router: Router, fabric: ClosFabric, nodes: Ints) -> Floats:
+    """Return nodes x lanes: the weights of their uplinks, with 0 for one that leads to a dead end."""
+    lower = nodes - fabric.stage.first_lower
+    weight: Floats = fabric.up[lower].astype(np.float64)
+    upper, place = distinct(fabric.stage.upper[lower][weight > 0])
+    if isinstance(fabric.above, ClosFabric):
+        weight[weight > 0] *= _weights_to_store(router, fabric.above, upper).any(axis=1)[place]
+    elif isinstance(graph := fabric.stage.above, Graph) and graph.level is not None:
+        weight[weight > 0] *= _reaches_top(router, graph, graph.level)[upper - graph.first_node][place]
+    return weight
+
+
+def _links_of(router: Router, graph: Graph) -> tuple[Ints, Ints, Floats]:
+    """Return the source, the target and the weight of each bundle of a real fabric."""
+    own, bundles = (
+        slice(graph.first_bundle, graph.first_bundle + graph.bundles),
+        router.cluster.wiring.bundles,
+    )
+    source, target = (end[own] - graph.first_node for end in (bundles.source, bundles.target))
+    return source, target, router.resources.weight[own]
+
+
+def _reaches_top(router: Router, graph: Graph, level: Ints) -> Bools:
+    """Tell which switches of a real fabric have working links all the way up."""
+    lower, upper, weight = _links_of(router, graph)
+    reaches = np.ones(graph.nodes, np.bool_)
+    for tier in np.unique(level)[::-1]:
+        up = np.flatnonzero((level[lower] == tier) & (level[upper] > tier))
+        reaches[lower[up]] = sum_by(lower[up], weight[up] * reaches[upper[up]], graph.nodes)[lower[up]] > 0
+    return reaches
+
+
 def _load_real_fabric(
     router: Router, graph: Graph, nodes: Ints, amounts: Floats, recorder: LoadRecorder, is_upward: bool
 ) -> None:
     """Spread the leaves' bytes up a real fabric, level by level. A dragonfly has no higher level."""
     if (level := graph.level) is None:
         return
-    own, bundles = graph.first_bundle + np.arange(graph.bundles), router.cluster.wiring.bundles
-    source, target = (end[own] - graph.first_node for end in (bundles.source, bundles.target))
+    source, target, weight = _links_of(router, graph)
     lower, upper = (source, target) if is_upward else (target, source)
-    weight = router.resources.weight[graph.first_bundle : graph.first_bundle + graph.bundles]
+    weight = weight * _reaches_top(router, graph, level)[upper]
     held = sum_by(nodes - graph.first_node, amounts, graph.nodes)
     for tier in np.unique(level):
         used = np.flatnonzero((level[lower] == tier) & (level[upper] > tier) & (held[lower] > 0))
         total = sum_by(lower[used], weight[used], graph.nodes)[lower[used]]
-        if not total.all():
-            raise _cut_off(router, graph.first_node + int(lower[used[total.argmin()]]))
         loads = held[lower[used]] * weight[used] / total
-        recorder.add(own[used[loads > 0]], loads[loads > 0])
+        recorder.add(graph.first_bundle + used[loads > 0], loads[loads > 0])
         held += sum_by(upper[used], loads, graph.nodes)
-
-
-def _cut_off(router: Router, node: int) -> NoAnswerError:
-    name = router.cluster.wiring.node_name(node)
-    return NoAnswerError(f"{name} cannot reach the store. Repair its links, or place the ranks elsewhere.")
