@@ -219,3 +219,9 @@ def test_a_test_of_the_whole_cluster_detects_the_loss_that_its_mark_allows():
     for test in (test for test in sheet_of("h100", 3, **SMALL).tests if test.tier == "all"):
         loss = 1 - test.least_busbw_bytes_per_s / test.expected_busbw_bytes_per_s
         assert f"{loss:.0%} of its rate" in test.detects
+
+
+@pytest.mark.parametrize("racks", [1, 2])  # Two racks have 35 trays' GPUs, but 36 trays.
+def test_a_rack_whose_last_tray_is_not_full_is_refused(racks):
+    with pytest.raises(rackfabric.InputError, match=r"70 GPUs of rack\.gpus do not fill trays of 4"):
+        rackfabric.acceptance("helios", racks, settings={"rack.gpus": 70})

@@ -70,6 +70,11 @@ def acceptance_sheet(
         raise InputError(
             "acceptance needs equal racks or servers: no imported graph, rack.populated or vPods."
         )
+    if rack.gpus % rack.host_gpus:
+        raise InputError(
+            f"acceptance needs equal hosts, and the {rack.gpus} GPUs of rack.gpus do not fill trays of "
+            f"{rack.host_gpus}. Change rack.gpus or rack.gpus_per_tray."
+        )
     if whole.gpus == 1:
         raise InputError("one GPU has no network to test. Use more GPUs.")
     options["settings"] = {key: f.value for key, f in flatten(options["settings"] or {}) if key != "racks"}
