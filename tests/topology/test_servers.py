@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from rackfabric import InputError, load_cluster
@@ -63,3 +65,30 @@ def test_a_host_has_no_more_gpus_than_its_rack(saved):
     fabric = saved("from,to,rate\na,leaf0,400\nb,leaf0,400\n")
     cluster = load_cluster("helios", fabric=fabric, settings={"rack.gpus": 2})  # Its trays take 4.
     assert (cluster.racks, cluster.gpus) == (2, 4)
+
+
+JOB = '[[job]]\nsteps = [{ collective = "all-to-all", size = "1 GB" }]\n'
+SLOW = ["--degrade", "server1/gpu0/nic0=0.5"]
+
+
+@pytest.mark.parametrize(
+    ("command", "tables", "flags", "words"),
+    [
+        ("run", "", ["--fail", "server1/gpu0"], "server1/gpu0 is dead"),
+        ("run", "", ["--fail", "server1/gpu*/nic*"], "(server0/gpu0) cannot reach rank 8 (server1/gpu0)"),
+        ("sweep", "[vary]\nseed = [1, 2]", SLOW, "nic: server1/gpu0/nic0"),
+        ("plan", '[plan]\ntime = "1 ms"\nphases = [2]', SLOW, "servers 2"),
+        ("plan", '[plan]\ntime = "1 ms"', SLOW, "bottleneck nic: server1/gpu0/nic0"),
+        ("resilience", '[resilience]\ntrials = 1\nsingles = "server*/gpu*/nic*"', [], "server0/gpu0/nic0"),
+    ],
+)
+def test_errors_and_studies_speak_of_servers(cli, tmp_path, command, tables, flags, words):
+    (tmp_path / "s.toml").write_text(f'cluster = {{ topology = "h100", servers = 2 }}\n{JOB}{tables}')
+    found = cli(command, "s.toml", "--details", *flags, *(["--workers", 1] if tables else []))
+    text = " ".join((found.out + found.err).split())
+    assert words in text and not re.search(r"\brack(?!fabric)", text)
+
+
+def test_the_bill_and_the_faults_speak_of_servers(cli):
+    text = cli("describe", "-t", "h100", "--nodes", 2, "--details", *SLOW).out
+    assert "GPUs, with their servers" in text and "rack1" not in text

@@ -36,6 +36,7 @@ class Inventory:
     """
 
     topology: str
+    domain_noun: str
     gpus: int
     tiers: int
     nics: int
@@ -90,7 +91,9 @@ def count_parts(cluster: Cluster) -> Inventory | None:
     if cluster.topology.graph is not None:
         return None
     if out is None:
-        return Inventory(cluster.name, cluster.gpus, 0, 0, 0.0, 0, {}, {}, {}, [])
+        return Inventory(
+            cluster.name, cluster.settings.domain_noun, cluster.gpus, 0, 0, 0.0, 0, {}, {}, {}, []
+        )
     bundles, lanes = wiring.bundles, out.ports_per_nic
     ports_used = np.ceil(np.bincount(bundles.source, bundles.link_count, wiring.node_count) / lanes)
     roles = [nodes for nodes in wiring.nodes if nodes.owner == "plane"]
@@ -103,6 +106,7 @@ def count_parts(cluster: Cluster) -> Inventory | None:
     counts = np.ceil(np.bincount(kind, bundles.link_count[cabled]) / 2 / lanes).astype(np.int64)
     return Inventory(
         topology=cluster.name,
+        domain_noun=cluster.settings.domain_noun,
         gpus=cluster.gpus,
         tiers=tier_count(wiring.scale_out),
         nics=int(np.count_nonzero(wiring.link_tier == NIC)) // 2 // lanes,
@@ -192,7 +196,13 @@ def _lines(parts: Inventory, prices: Prices) -> Iterator[_Line]:
         yield from _network(parts, prices)
     systems = {fold_key(name): entry for name, entry in prices.systems.items()}
     gpu = systems.get(fold_key(parts.topology), prices.gpu)
-    yield _line("GPUs, with their racks and scale-up network", "gpu", parts.gpus, gpu, stock_name="GPUs")
+    yield _line(
+        f"GPUs, with their {parts.domain_noun}s and scale-up network",
+        "gpu",
+        parts.gpus,
+        gpu,
+        stock_name="GPUs",
+    )
 
 
 def _network(parts: Inventory, prices: Prices) -> Iterator[_Line]:

@@ -51,7 +51,7 @@ def prices_table(prices: Prices, used: Collection[Priced] = ()) -> Table:
         return f"{entry.rate * 8 / 1e9:g}G"
 
     entries: dict[str, Priced | None] = {
-        "GPU, with its share of a rack": prices.gpu,
+        "GPU, with its share of a rack or server": prices.gpu,
         **{f"GPU of {name}": entry for name, entry in prices.systems.items()},
         **{f"switch, {entry.ports} x {speed(entry)}": entry for entry in prices.switch},
         **{f"NIC, {speed(entry)}": entry for entry in prices.nic},

@@ -265,5 +265,5 @@ def _faults_table(cluster: Cluster) -> Table:
         names = ", ".join(fault.parts.only(np.arange(count) < _MOST_PARTS_NAMED).names())
         if count > _MOST_PARTS_NAMED:
             names += ", ..."
-        rows.append([fault.name, f"{fault.factor:.0%}", f"{count:,}", names])
+        rows.append([fault.name, f"{fault.factor:.0%}", f"{count:,}", cluster.part_label(names)])
     return Table("Faults", ["asked for", "rate left", "parts", "which"], rows)

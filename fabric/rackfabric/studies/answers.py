@@ -224,8 +224,8 @@ def _short_key(axis: GridAxis) -> str:
 
 def axis_in_words(axis: GridAxis) -> str:
     """Return a varied key in words. The name of a group of keys stays as the user wrote it."""
-    if axis.is_group:
-        return axis.name
+    if axis.heading or axis.is_group:
+        return axis.heading or axis.name
     key = _short_key(axis)
     if key in _COUNTS:
         return _COUNTS[key][1]

@@ -88,10 +88,14 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class GridAxis:
-    """One dimension of the grid: a single varied key, or a named group of keys that vary together."""
+    """One dimension of the grid: a single varied key, or a named group of keys that vary together.
+
+    `heading` is what a reader sees, if that does not follow from the `name`.
+    """
 
     name: str
     choices: Sequence[Choice]
+    heading: str = ""
 
     @property
     def keys(self) -> list[VariedKey]:

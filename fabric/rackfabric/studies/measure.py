@@ -48,6 +48,7 @@ class Measurement:
     time_high_s: float | None = None
     time_errors: Errors = field(default_factory=dict)
     bottleneck: str | None = None
+    part_noun: str = "rack"
     gpus: int | None = None
     idle_gpus: int = 0
     parts: Mapping[str, Any] | None = None
@@ -92,7 +93,7 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
         # A design that is disconnected, or too small for its job, still has a price.
         cluster, outcome = scenario.build_cluster(), failed(error)
     parts = count_parts(cluster)
-    return {**outcome, "parts": parts and asdict(parts), "absent": absent}
+    return {**outcome, "parts": parts and asdict(parts), "absent": absent, "part_noun": cluster.part_noun}
 
 
 def _run_queue(scenario: Scenario) -> tuple[Cluster, Outcome]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Unpack
 
 from rackfabric.base.approximations import in_order
@@ -37,6 +38,7 @@ from rackfabric.studies.ratios import LEAST_DIFFERENCE, Estimate, Ratio, ratio_c
 from rackfabric.studies.runner import Runner
 from rackfabric.studies.study import Study, open_study
 from rackfabric.studies.sweep_charts import sweep_charts
+from rackfabric.topology.parts import parts_called
 from rackfabric.view.answer import Answer, KeyFigure
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import ResultList, with_answer
@@ -279,7 +281,8 @@ def _results_table(study: Study, ran: Sequence[SweptCase], compared: str) -> Tab
         cells |= {heading: cell(case.figure(key)) for heading, key in degrees.items()}
         # A bench always names its busiest link, though latency or the launch may be its limit.
         limit = "limited_by" if case.figure("limited_by") in ("latency", "launch") else "bottleneck"
-        return cells | case.cells(others, study.prices) | {"bottleneck": case.figure(limit)}
+        bottleneck = cell(case.figure(limit), partial(parts_called, case.measured.part_noun))
+        return cells | case.cells(others, study.prices) | {"bottleneck": bottleneck}
 
     table = table_of("Results", study.axes, [(case.point, row(case)) for case in ran])
     return replace(table, optional=["stranded", "used", _RATIO_HEADING, _BAND_HEADING])

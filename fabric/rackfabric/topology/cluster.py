@@ -1,6 +1,5 @@
 """A cluster: its settings, its wiring, and what is broken in it."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from rackfabric.base.units import parse_numbers, parse_share, quoted
 from rackfabric.formats.fabrics import read_site
 from rackfabric.formats.fabrics.site import Site
 from rackfabric.topology.graphs import to_networkx, torus, wire_graph
-from rackfabric.topology.parts import Parts, find_parts
+from rackfabric.topology.parts import Parts, find_parts, parts_called
 from rackfabric.topology.presets import Topology, flatten, read_topology
 from rackfabric.topology.racks import wire_racks, wire_site
 from rackfabric.topology.settings import Settings
@@ -169,13 +168,16 @@ class Cluster:
         is_working: Bools = self.compute_health.whole() > 0
         return is_working
 
-    def part_label(self, text: str) -> str:
-        """Return the part names in `text` for a reader: on servers, `rack5/gpu0` becomes `server5/gpu0`.
+    @property
+    def part_noun(self) -> str:
+        """The word that a reader sees in place of "rack" in a part's name. A user's own names stay."""
+        return "rack" if self.wiring.site or self.wiring.given_names else self.settings.domain_noun
 
-        Both name the same part. Data keeps `rack5`, which programs rely on.
-        """
-        is_generated = not (self.wiring.site or self.wiring.given_names)
-        return re.sub(r"\brack(?=[0-9*\[])", self.settings.domain_noun, text) if is_generated else text
+    def part_label(self, text: str) -> str:
+        return parts_called(self.part_noun, text)
+
+    def node_label(self, node: int) -> str:
+        return self.part_label(self.wiring.node_name(node))
 
     def find_parts(self, name: str) -> Parts:
         return find_parts(self.wiring, self.settings, name, self.seed)

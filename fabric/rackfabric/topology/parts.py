@@ -107,6 +107,14 @@ class Parts:
         return nodes[nodes < len(self.wiring.gpus)]
 
 
+def parts_called(noun: str, text: str) -> str:
+    """Return the part names in `text` for a reader: with "server", `rack5/gpu0` becomes `server5/gpu0`.
+
+    Both name the same part. Data keeps `rack5`, which programs rely on.
+    """
+    return re.sub(r"\brack(?=[0-9*\[])", noun, text)
+
+
 def find_parts(wiring: Wiring, settings: Settings, text: str, seed: int = 0) -> Parts:
     """Return the parts named by `text`: a name or pattern, then perhaps `@` and a share or a count."""
     if not isinstance(text, str):

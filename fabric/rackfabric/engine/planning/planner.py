@@ -347,7 +347,7 @@ class Planner:
         dead = np.unique(ranks[self.cluster.compute_health[gpus[ranks]] == 0])
         if not len(dead):
             return
-        names = [self.cluster.wiring.node_name(int(gpu)) for gpu in gpus[dead[:4]]]
+        names = [self.cluster.node_label(int(gpu)) for gpu in gpus[dead[:4]]]
         if len(dead) > len(names):
             names.append("...")
         noun, verb = ("ranks", "are") if len(dead) > 1 else ("rank", "is")
@@ -361,7 +361,7 @@ class Planner:
 
         def named(gpu: int) -> str:
             rank = np.flatnonzero(gpus == gpu)
-            return f"{f'rank {rank[0]}' if len(rank) else 'the relay'} ({self.cluster.wiring.node_name(gpu)})"
+            return f"{f'rank {rank[0]}' if len(rank) else 'the relay'} ({self.cluster.node_label(gpu)})"
 
         others = f", and at least {len(cut.source) - 1:,} more pairs are cut" if len(cut.source) > 1 else ""
         advice = cut.advice or "Repair a part between them, or place the ranks elsewhere."

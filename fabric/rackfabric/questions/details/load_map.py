@@ -46,7 +46,7 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
         "moments": [f"{format_time(start_s)} to {format_time(end_s)}" for start_s, end_s in spans_s],
         "root": tree.root(),
         "cableNames": list(tree.cable_names),
-        "endNames": [cluster.part_label(cluster.wiring.node_name(end)) for end in tree.ends],
+        "endNames": [cluster.node_label(end) for end in tree.ends],
         "faults": [
             {"moment": moment, "words": first_few(list(faults_in_words(faults).values()), 1)}
             for moment, faults in beginning.items()

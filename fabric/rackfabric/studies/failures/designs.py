@@ -81,6 +81,7 @@ class TriedDesign:
     trials: Sequence[Trial]
     approximations: Sequence[Approximation]
     domain_noun: str = "rack"
+    part_noun: str = "rack"
     long_run: LongRun | None = None
     ownership_cost: float = 0.0
     tokens: Mapping[str, float] = field(default_factory=dict)
@@ -262,9 +263,8 @@ def _try_design(
     shown = [single for single in singles if single.kind in shown_kinds]
     shown.sort(key=lambda single: -round(single.slowdown or inf, 9))
     approximations = in_order([*baseline.approximations, *used])
-    design = TriedDesign(
-        point, max(baseline.times_s), rates, counts, shown, trials, approximations, baseline.domain_noun
-    )
+    nouns = baseline.domain_noun, baseline.part_noun
+    design = TriedDesign(point, max(baseline.times_s), rates, counts, shown, trials, approximations, *nouns)
     if not table.duration:
         return design
 

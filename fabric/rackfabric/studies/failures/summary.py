@@ -23,6 +23,7 @@ from rackfabric.studies.failures.designs import (
 from rackfabric.studies.failures.over_time import LongRun
 from rackfabric.studies.failures.spares import SpareOption
 from rackfabric.studies.study import Study
+from rackfabric.topology.parts import parts_called
 from rackfabric.view.answer import KeyFigure
 from rackfabric.view.table import Table
 from rackfabric.view.words import counted, first_few, time_unit
@@ -72,7 +73,7 @@ def _finding(subject: str, design: TriedDesign) -> list[str]:
     if design.singles:
         worst = design.singles[0]
         effect = "stops it" if worst.slowdown is None else f"makes it {slower(worst.slowdown)}"
-        sentences.append(f"The worst single failure, {worst.part}, {effect}.")
+        sentences.append(f"The worst single failure, {parts_called(design.part_noun, worst.part)}, {effect}.")
     return sentences
 
 
@@ -131,7 +132,7 @@ def resilience_tables(study: Study, tried: Sequence[TriedDesign]) -> Iterator[Ta
     yield table_of("Slowdown at a random moment, with 95% confidence intervals", study.axes, rows)
 
     each = min(max(_MOST_SINGLES_SHOWN // len(tried), 1), _MOST_SINGLES_OF_A_DESIGN)
-    rows = [(design.point, cells) for design in tried for cells in _singles_cells(design.singles)[:each]]
+    rows = [(design.point, cells) for design in tried for cells in _singles_cells(design)[:each]]
     yield table_of("The worst single failures", study.axes, rows)
 
     first = tried[0]
@@ -194,14 +195,15 @@ def _slowdown_cells(design: TriedDesign) -> Cells:
     }
 
 
-def _singles_cells(singles: Sequence[SingleFailure]) -> list[Cells]:
+def _singles_cells(design: TriedDesign) -> list[Cells]:
     """Return a row for each of a design's single failures, merging those of the same kind and slowdown."""
     groups: dict[tuple[PartKind, float | None], list[SingleFailure]] = {}
-    for single in {single.part: single for single in singles}.values():  # A NIC and its cable go by one name.
+    # A NIC and its cable go by one name.
+    for single in {single.part: single for single in design.singles}.values():
         groups.setdefault((single.kind, single.slowdown and round(single.slowdown, 4)), []).append(single)
     return [
         {
-            "part": group[0].part,
+            "part": parts_called(design.part_noun, group[0].part),
             "parts like it": f"{sum(single.alike for single in group):,}",
             "slowdown": cell(group[0].slowdown, "{:.3f}".format) or "cannot run",
         }
@@ -215,7 +217,7 @@ def _rate_cells(design: TriedDesign, rate: FailureRate) -> Cells:
         return f"{hours:,.6g} h" if hours < 1e5 else f"{hours:,.0f} h"
 
     return {
-        "parts": rate.kind.name,
+        "parts": parts_called(design.part_noun, rate.kind.name),
         "cause": rate.cause if any(other.cause for other in design.rates) else None,
         "count": f"{design.counts[rate.kind]:,}",
         "MTBF": cell(rate.mtbf_s, in_hours),

@@ -71,6 +71,7 @@ class Baseline:
     approximations: Sequence[Approximation]
     seed: int
     domain_noun: str
+    part_noun: str
     counts: Mapping[PartKind, PartCount]
     why_absent: Mapping[PartKind, str]
 
@@ -78,7 +79,9 @@ class Baseline:
     def from_outcome(cls, outcome: Outcome) -> "Baseline":
         counts = {PartKind(*kind): PartCount(*found) for kind, found in outcome["counts"]}
         why_absent = {PartKind(*kind): reason for kind, reason in outcome["why_absent"]}
-        plain = {key: outcome[key] for key in ("times_s", "approximations", "seed", "domain_noun")}
+        plain = {
+            key: outcome[key] for key in ("times_s", "approximations", "seed", "domain_noun", "part_noun")
+        }
         return cls(**plain, counts=counts, why_absent=why_absent)
 
 
@@ -108,8 +111,9 @@ def run_baseline(
         is_tried = kind in singles or (kind in may_cut and not len(parts.gpus))
         representatives = _representative_parts(parts, carried_bytes) if is_tried else []
         counts.append((kind, PartCount(len(parts), len(parts.gpus), representatives)))
-    of_cluster = {"seed": prepared.cluster.seed, "domain_noun": prepared.cluster.settings.domain_noun}
-    return {**times, **of_cluster, "counts": counts, "why_absent": why_absent}
+    cluster = prepared.cluster
+    nouns = {"domain_noun": cluster.settings.domain_noun, "part_noun": cluster.part_noun}
+    return {**times, **nouns, "seed": cluster.seed, "counts": counts, "why_absent": why_absent}
 
 
 def draw_trials(

@@ -13,6 +13,7 @@ from rackfabric.studies.answers import figure_text, heading_of
 from rackfabric.studies.cases import OK
 from rackfabric.studies.planning.space import Condition, DesignSpace, Measurements
 from rackfabric.studies.planning.targets import PlanTable, sign_of, time_per_work
+from rackfabric.topology.parts import parts_called
 from rackfabric.view.table import Row
 from rackfabric.view.words import counted
 
@@ -115,16 +116,22 @@ def _limit_checks(table: PlanTable, bills: Bills) -> list[Check]:
 
 
 def _speed_checks(
-    table: PlanTable, condition: Condition, workload: str, figures: Mapping[str, Any], slowdown: float
+    table: PlanTable,
+    condition: Condition,
+    workload: str,
+    figures: Mapping[str, Any],
+    slowdown: float,
+    part_noun: str,
 ) -> Iterator[Check]:
     """Compare a workload's figures with each target that applies to them."""
+    bottleneck = parts_called(part_noun, figures.get("bottleneck") or "")
     if figures.get("fits") is False:
         yield CannotRun(condition, "the model does not fit HBM", workload)
     for key, wanted in table.speeds_for(workload).items():
         if (got := figures.get(key)) is not None:
-            yield TargetCheck(condition, key, got, wanted, workload, figures.get("bottleneck"))
+            yield TargetCheck(condition, key, got, wanted, workload, bottleneck)
     if (within := table.within_for(workload)) is not None:
-        yield TargetCheck(condition, "slowdown", slowdown, 1 + within, workload, figures.get("bottleneck"))
+        yield TargetCheck(condition, "slowdown", slowdown, 1 + within, workload, bottleneck)
 
 
 def _queue_checks(table: PlanTable, condition: Condition, queue: Row, unavoidable: Row) -> Iterator[Check]:
@@ -153,7 +160,7 @@ def verdict_on(
             least, _ = best.fastest.get((condition.across, name), (0.0, None))
             slowdown = time_per_work(figures) / least if least else 1.0
             worst_slowdown = max(worst_slowdown, inf if figures.get("fits") is False else slowdown)
-            checks += _speed_checks(table, condition, name, figures, slowdown)
+            checks += _speed_checks(table, condition, name, figures, slowdown, measured.part_noun)
         if measured.queue:
             checks += _queue_checks(table, condition, measured.queue, best.unavoidable.get(condition, {}))
     worst = max((check.excess for check in checks), default=0.0)

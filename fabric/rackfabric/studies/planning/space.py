@@ -1,6 +1,7 @@
 """A plan's design space: the candidate designs, and their runs under every condition."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import floor, inf
@@ -71,7 +72,7 @@ class DesignSpace:
 
         self.choices = [axis for axis in axes if axis not in condition_axes]
         if table.phases:
-            condition_axes.append(_racks_axis(table.phases))
+            condition_axes.append(_racks_axis(study, table.phases))
         self.growth_axis = _growth_axis(table) if table.grows else None
         self.designs = grid([*self.choices, *filter(None, [self.growth_axis])])
         self.across = grid(condition_axes)
@@ -89,7 +90,7 @@ class DesignSpace:
             min(_most_racks(self.study, {**design, **point}) for point in self.across)
             for design in self.designs
         ]
-        axis = _racks_axis(sorted(set(most)))
+        axis = _racks_axis(self.study, sorted(set(most)))
         choice_of = {choice.shown: choice for choice in axis.choices}
         self.designs = [
             {**design, axis: choice_of[racks]} for design, racks in zip(self.designs, most, strict=True)
@@ -114,7 +115,10 @@ class DesignSpace:
         return across % (len(self.table.phases) or 1)
 
     def described(self, condition: Condition) -> str:
-        words = [f"with {axis.name} {choice.shown}" for axis, choice in self.across[condition.across].items()]
+        words = [
+            f"with {axis.heading or axis.name} {choice.shown}"
+            for axis, choice in self.across[condition.across].items()
+        ]
         if condition.failure:
             words.append(f"after losing {' and '.join(condition.failure)}")
         return ", ".join(words)
@@ -202,8 +206,14 @@ def measure_moves(snapshot: ScenarioSnapshot, racks_before: int) -> Outcome:
     return {"moved": moved_cables(before.build_cluster(), after.build_cluster())}
 
 
-def _racks_axis(counts: Sequence[int]) -> GridAxis:
-    return cluster_axis("racks", {racks: {"racks": racks} for racks in counts})
+def _racks_axis(study: Study, counts: Sequence[int]) -> GridAxis:
+    """Return the axis of the plan's own sizes. A reader sees "servers" if every design has those."""
+    nouns = set()
+    for scenario in map(study.at, grid(study.axes)):
+        with suppress(InputError):  # The design's own case reports that.
+            nouns.add(scenario.topology().overridden(scenario.cluster.settings).settings().domain_noun)
+    axis = cluster_axis("racks", {racks: {"racks": racks} for racks in counts})
+    return replace(axis, heading="servers") if nouns == {"server"} else axis
 
 
 def _growth_axis(table: PlanTable) -> GridAxis:

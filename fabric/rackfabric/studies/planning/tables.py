@@ -159,7 +159,10 @@ def _targets_table(space: DesignSpace) -> Table:
     rows += [[heading_of(k), f"at most {figure_text(k, cap, prices)}"] for k, cap in table.caps().items()]
     rows += [["still met after losing", " and ".join(failure)] for failure in table.survive]
     rows += [
-        [f"met for every {axis.name}", ", ".join(value_in_words(choice.shown) for choice in axis.choices)]
+        [
+            f"met for every {axis.heading or axis.name}",
+            ", ".join(value_in_words(choice.shown) for choice in axis.choices),
+        ]
         for axis in space.across[0]
     ]
     return Table("Targets", ["for", "target"], rows)
