@@ -341,3 +341,26 @@ def test_flows_that_one_uplink_holds_back_leave_room_on_their_other_uplinks(dela
     assert "aggregated-flows" in held.approximations
     assert held.time_s == approx(64 * 96 * 1e9 / 160 / (800e9 * 3 / 7))
     assert small.time_s == approx(1024e6 / (800e9 * 4 / 7))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faults", [[], [{"degrade": "plane0/leaf2=0.5", "at": "3 ms", "repair": "8 ms"}]])
+def test_flows_that_cross_no_crowded_uplink_are_not_held_back_with_the_rest(faults):
+    # Today's all-to-all has flows of two sizes, so it has zones. Its flows between leaves 1 and 2 take all
+    # that the first job makes the others leave there, and so the last job gets little.
+    cluster = {"topology": "h100", "racks": 320, "rack.gpus": 2, **FAT_TREE}
+    cluster |= {"scale_out.switch_ports": 144, "scale_out.oversubscription": "8:1"}
+    direct = ALL_TO_ALL | {"algorithm": "direct"}
+    jobs = [
+        {"ranks": "0-55,384-439,512-567", "steps": [direct]},
+        {"ranks": "56-111,184-239,312-367,440-495", "steps": [direct | {"size": "4 GB"}]},
+        {"ranks": "240-255,368-383", "start": "2 ms", "steps": [direct | {"size": "50 MB"}]},
+    ]
+    default, exact = (
+        rackfabric.run(
+            {"job": jobs, "fault": faults}, cluster=cluster | {"sharing": way}, all_plots=False
+        ).jobs
+        for way in ("auto", "fair")
+    )
+    assert "aggregated-flows" in default[1].approximations and exact[2].slowdown > 5
+    assert [job.time_s for job in default] == approx([job.time_s for job in exact], rel=0.02)

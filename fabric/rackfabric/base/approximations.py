@@ -76,8 +76,8 @@ class Thresholds:
     zone_entries: int = 20_000_000
     """The same for unequal flows, which have classes for each pair of up to 8 zones, and fewer above it."""
     aggregated_routes: int = 1024
-    """Sets of unequally loaded uplinks that the equal flows of an aggregated transfer cross, up to which each
-    set has its own rate. Above it, each uplink has."""
+    """Sets of unequally loaded uplinks that a class of aggregated flows crosses, up to which the flows
+    of each set have their own rate."""
     pacing_gain: float = 0.01
     """A library that balances routes also paces a phase, if fair sharing is slower by more than this."""
     routing_gap: float = 0.05

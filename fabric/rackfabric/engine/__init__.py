@@ -7,6 +7,6 @@ From a job to its times, the modules are:
    phase or set of kernels into a *stream* (`streams.py`). `hardware.py` reroutes streams when parts fail.
 3. `sharing.py` gives the streams their rates. `contention.py` tells it which streams share resources.
    Streams that move as wholes get steady rates from `in_step.py`, and the others go to `solving.py`.
-   Too many flows become a few columns in `aggregation.py`, with `sampled_routes.py` and `copies.py`.
+   Too many flows become a few columns in `aggregation.py` and `copies.py`.
 4. The result is a `Timeline`. `blame.py`, `job_band.py`, `shared_bottleneck.py` and `usage.py` read it.
 """

@@ -22,6 +22,7 @@ from rackfabric.base.arrays import (
 )
 from rackfabric.collectives.traffic import AllPairs, Pairs
 from rackfabric.engine.planning.load import Load, hashed, probe_values
+from rackfabric.engine.planning.sampled_routes import FlowSample
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import flow_loads, summed_loads
 from rackfabric.routing.router import CutError
@@ -49,9 +50,10 @@ class FlowClasses(NamedTuple):
     sizes: Floats
     late_s: Floats
     usage: Floats
-    by_place: bool  # whether each class is from one domain or zone to one other
+    by_domains: bool  # whether each class is from one domain to one other
     zones: Zones | None
     kind: Ints | None
+    sample: FlowSample
 
     @classmethod
     def of(
@@ -78,11 +80,12 @@ class FlowClasses(NamedTuple):
         kind = None
         if not load.has_equal_flows:  # With so many classes, finding the equal rows saves most of the memory.
             kept, kind = groups_in_order(hashed(load.probed()))
-        sizes, starts_s, usage = [], [], []
+        sizes, starts_s, usage = list[float](), [], []
+        sample, is_between = FlowSample(load, {}), load.is_between_switches()
         for part, start_s in parts:
             if by_domains:
                 classes = [
-                    (summed_loads(load.router, own).at(load.rows), *_bytes_and_flows(own))
+                    (own, summed_loads(load.router, own).at(load.rows), *_bytes_and_flows(own))
                     for own in _by_zones(part, domain, domain)
                 ]
             elif zones:
@@ -91,14 +94,14 @@ class FlowClasses(NamedTuple):
                 ]
             else:
                 classes = _near_and_far(load, part, is_whole=len(parts) == 1)
-            for carried, sent, flows in classes:
+            for own, carried, sent, flows in classes:
                 if flows and carried.any():
+                    if not by_domains and carried[is_between].any():
+                        sample.patterns[len(sizes)] = own
                     sizes.append(sent / flows)
                     starts_s.append(start_s)
                     usage.append(carried[kept] / sizes[-1])
-        return cls(
-            np.array(sizes), np.array(starts_s), np.array(usage), by_domains or bool(zones), zones, kind
-        )
+        return cls(np.array(sizes), np.array(starts_s), np.array(usage), by_domains, zones, kind, sample)
 
     def usage_at(self, places: Ints | slice) -> Floats:
         """Return the usage as classes x the load's `rows[places]`."""
@@ -185,14 +188,19 @@ def _domain_count(load: Load) -> int:
     return len(distinct(load.router.cluster.domain[load.gpus])[0])
 
 
-def _near_and_far(load: Load, part: Pairs | AllPairs, is_whole: bool) -> list[tuple[Floats, float, int]]:
-    """Return the load on each row, the bytes and the flows of a part: inside domains, and between them."""
+def _near_and_far(
+    load: Load, part: Pairs | AllPairs, is_whole: bool
+) -> list[tuple[Pairs | AllPairs, Floats, float, int]]:
+    """Return a part inside domains and between them: a pattern that holds it, its load, bytes and flows."""
     near = part.within(load.router.cluster.domain)
     whole = load.per_unit if is_whole else summed_loads(load.router, part).at(load.rows)
     inside = summed_loads(load.router, near).at(load.rows)
     across = np.where(whole - inside > 1e-9 * whole, whole - inside, 0.0)
     (all_bytes, flows), (near_bytes, near_flows) = _bytes_and_flows(part), _bytes_and_flows(near)
-    return [(inside, near_bytes, near_flows), (across, all_bytes - near_bytes, flows - near_flows)]
+    return [
+        (near, inside, near_bytes, near_flows),
+        (part, across, all_bytes - near_bytes, flows - near_flows),
+    ]
 
 
 def _by_zones(
