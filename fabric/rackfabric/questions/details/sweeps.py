@@ -100,7 +100,7 @@ def _bandwidth_and_latency(curves: Sequence[Curve]) -> tuple[Panel, Panel]:
             highest, lowest = np.array(rates) * times_s / ends_s
             band = partial(Area, _ERROR_BAND, x, colour=style["colour"], follows=name)
             rate_bands.append(band(lowest, highest))
-            time_bands.append(band(*ends_s))
+            time_bands.append(band(*ends_s, sets_limits=True))
         if results[-1].fraction_of_bound:
             ceiling = round(rates[-1] / results[-1].fraction_of_bound, 1)
             rule = Rule("hardware ceiling", ceiling, colour=style["colour"], dash="dash", follows=name)
