@@ -56,7 +56,7 @@ def _weights_to_store(router: Router, fabric: ClosFabric, nodes: Ints) -> Floats
     weight: Floats = fabric.up[lower].astype(np.float64)
     upper, place = distinct(fabric.stage.upper[lower][weight > 0])
     if isinstance(fabric.above, ClosFabric):
-        weight[weight > 0] *= _weights_to_store(router, fabric.above, upper).any(axis=1)[place]
+        weight[weight > 0] *= (_weights_to_store(router, fabric.above, upper).sum(axis=1) > 0)[place]
     elif isinstance(graph := fabric.stage.above, Graph) and graph.level is not None:
         weight[weight > 0] *= _reaches_top(router, graph, graph.level)[upper - graph.first_node][place]
     return weight
