@@ -94,7 +94,8 @@ class AggregatedLoad(Load):
         has_copy = is_between & ~np.isin(footprint.rows, self.uncopied) & (not classes.by_domains)
         # Zones follow the transfer's own load, so they need routes only where another job adds to it.
         has_rivals = footprint.is_shared is not None and footprint.is_shared[is_between].any()
-        if has_copy.sum() > 1 if classes.zones is None else has_copy.any() and has_rivals:
+        needs_routes = has_copy.sum() > 1 if classes.zones is None else has_rivals
+        if needs_routes:
             link_of = np.append(np.where(has_copy, has_copy.cumsum() - 1, -1), -1)
             if routes := classes.sample.routes(link_of[footprint.merged_into], busy_s[:, has_copy] > 0):
                 return has_copy, routes, True

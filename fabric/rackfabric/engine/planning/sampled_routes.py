@@ -77,11 +77,13 @@ class FlowSample:
         class_of, usage = self._routed
         flow, row = usage.row.astype(np.int64), row_of[usage.col]
         is_kept = (row >= 0) & is_used[class_of[flow], row]
+        if not is_kept.any():
+            return None
         flow, row, entry = distinct_pairs(flow[is_kept], row[is_kept])
         amount, crossing = sum_by(entry, usage.data[is_kept], len(flow)), np.unique(flow)
         rows_hash = hashed(sum_by(flow, probe_values(is_used.shape[1])[row], len(class_of))[crossing])
         first, of_crossing = groups_in_order(rows_hash + class_of[crossing].astype(np.uint64))
-        if not 0 < len(first) <= self._most_routes:
+        if len(first) > self._most_routes:
             return None
         of_sample, totals = np.full(len(class_of), -1), np.zeros(is_used.shape)
         of_sample[crossing] = of_crossing
