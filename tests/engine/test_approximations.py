@@ -330,6 +330,7 @@ def test_flows_that_one_uplink_holds_back_leave_room_on_their_other_uplinks(dela
     # Four leaves have 128 GPUs and 800 GB/s each. On the first, `held` has 64 x 96 flows and `hog` 64 x 128,
     # so `held` gets 3/7. That leaves 4/7 of the second leaf's rate for the 32 x 32 flows of 1 MB of `small`.
     cluster = {"topology": "h100", "racks": 256, "rack.gpus": 2, "ideal": True, **FAT_TREE}
+    cluster["library.pxn_from_ranks"] = 0  # Each pair then has a flow of its own.
     cluster |= {"scale_out.switch_ports": 144, "scale_out.oversubscription": "8:1"}
     direct = ALL_TO_ALL | {"algorithm": "direct"}
     jobs = [
