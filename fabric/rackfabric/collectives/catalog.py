@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rackfabric.base.arrays import Ints, distinct, distinct_pairs, distinct_rows, sum_by
+from rackfabric.base.arrays import Ints, distinct, distinct_pairs, distinct_rows, expand, sum_by
 from rackfabric.base.errors import InputError, choose
 from rackfabric.collectives import direct
 from rackfabric.collectives.direct import SENDS, on_rails
@@ -23,6 +23,7 @@ _MOST_RANKS_CACHED = 256
 
 # Run backwards, a collective that spreads data is one that collects it.
 MIRRORED = {"reduce-scatter": "all-gather", "reduce": "broadcast", "gather": "scatter"}
+_ROOTED = ("broadcast", "reduce", "scatter", "gather")
 
 
 def _builders_of(collective: str) -> dict[str, Builder]:
@@ -65,6 +66,23 @@ def algorithms_for(collective: str, algorithm: str, *, in_switch: bool) -> list[
     if algorithm in BUILDERS[collective]:
         why = "in-switch needs switches that reduce (scale_up.in_switch_reduction) and striped routing"
     raise InputError(f"{why}. Choose from: auto, {', '.join(allowed)}.")
+
+
+def in_hardware_order(collective: str, groups: Ints, domain: Ints) -> Ints:
+    """Sort each row of GPUs, since a library finds its rails from the hardware and not from the ranks.
+
+    A root stays first, and every domain then starts at the root's position, so that the rails still line up.
+    """
+    if collective == "send-recv":
+        return groups
+    ascending = np.sort(groups, axis=1)
+    if collective not in _ROOTED:
+        return ascending
+    cell = distinct_pairs(np.arange(groups.size) // groups.shape[1], domain[ascending.ravel()])[2]
+    position, is_root = np.empty_like(groups), ascending == groups[:, :1]
+    position.flat[np.argsort(cell, kind="stable")] = expand(np.bincount(cell))[1]
+    after_root = (position - position[is_root][:, None]) % groups.shape[1]
+    return np.take_along_axis(ascending, np.lexsort((~is_root, after_root)), axis=1)
 
 
 def lay_out(collective: str, groups: Ints, domain: Ints, hall: Ints | None = None) -> LaidOut:

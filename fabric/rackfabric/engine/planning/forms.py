@@ -75,7 +75,12 @@ class FormBuilder:
         hall = self._cluster.hall if self._cluster.settings.halls.count > 1 else None
         # All algorithms share these two. They are lazy, because cached schedules need neither.
         direct = cache(partial(self._direct_form, name, groups))
-        laid_out = cache(partial(catalog.lay_out, name, groups, domain, hall))
+
+        @cache
+        def laid_out() -> catalog.LaidOut:
+            is_graph = isinstance(self._cluster.wiring.scale_up, Graph)  # Its GPUs' numbers mean nothing.
+            ordered = groups if is_graph else catalog.in_hardware_order(name, groups, domain)
+            return catalog.lay_out(name, ordered, domain, hall)
 
         def built(algorithm: str | Algorithm) -> Forms:
             if not isinstance(algorithm, str):  # Each phase of a user's algorithm runs as a direct exchange.
