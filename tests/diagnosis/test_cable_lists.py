@@ -29,6 +29,8 @@ def written(folder, text, name="cables.csv"):
     [
         ("helios", 2, {"scale_out.oversubscription": "3:1"}),
         ("h100", 12, {"scale_out.breakout": 2, "scale_out.gpus_per_nic": 2, "scale_out.switch_ports": 16}),
+        ("helios", 2, {"scale_out.gpus_per_nic": 2}),
+        ("vera-rubin-nvl72", 2, {"scale_out.gpus_per_nic": 2}),
     ],
 )
 def test_the_cable_list_of_a_design_is_that_design(tmp_path, topology, racks, settings):
@@ -38,11 +40,23 @@ def test_the_cable_list_of_a_design_is_that_design(tmp_path, topology, racks, se
         csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
     listed = load_cluster(topology, fabric=tmp_path / "cables.csv")
     assert (listed.racks, listed.gpus) == (designed.racks, designed.gpus)
+    assert listed.settings.scale_out.gpus_per_nic == designed.settings.scale_out.gpus_per_nic
     found = describe(listed, planned=tmp_path / "cables.csv", all_plots=False)
     assert found.audit == []
     assert found.scale_out_bytes_per_s == approx(describe(designed, all_plots=False).scale_out_bytes_per_s)
     times_s = [bench(one, "all-to-all", "4GiB", all_plots=False)[0].time_s for one in (listed, designed)]
     assert times_s[0] == approx(times_s[1], rel=0.03)
+
+
+@pytest.mark.parametrize(("adapters", "used"), [(9, 8), (10, 8), (12, 12), (16, 16)])
+def test_every_gpu_gets_an_equal_share_of_its_hosts_adapters(tmp_path, adapters, used):
+    rows = "".join(f"h{host},nic{nic},leaf0,400G\n" for host in range(2) for nic in range(adapters))
+    path = written(tmp_path, "from,from_port,to,speed\n" + rows)
+    cluster = load_cluster("h100", fabric=path, ideal=True)
+    # A host sends 8 x 8 pieces of 1 GB to the other.
+    [result] = bench(cluster, "all-to-all", "16 GB", all_plots=False)
+    assert result.time_s == approx(64e9 / (used * 50e9))
+    assert any("left out" in note for note in cluster.placed.notes) == (used < adapters)
 
 
 def test_a_cable_may_be_listed_from_either_end_or_from_both(tmp_path):

@@ -22,6 +22,7 @@ from rackfabric.topology.wiring import LEAF_SPINE, NIC, SPINE_CORE, Graph, SiteN
 
 _T = TypeVar("_T")
 _ROOT = "assumed-root"
+_PLANNED_ADAPTER = re.compile(r"gpu([0-9]+)/")
 _ROLES = ("leaf", "spine", "core")
 # A fabric's file decides the design. If the file has rates, it decides the adapters and uplinks too.
 _DESIGN = ("design", "tiers", "pods", "planes", "breakout", "striping", "built_for_racks")
@@ -73,7 +74,7 @@ def completed(site: Site, settings: Settings) -> Site:
     adapters, trunks, notes, host_gpus = site.adapters, site.trunks, site.notes, settings.rack.host_gpus
 
     def in_tray(cable: Cable) -> Cable:
-        gpu = re.match(r"gpu([0-9]+)/", cable.adapter) if PLANNED_RACK.fullmatch(cable.start) else None
+        gpu = _PLANNED_ADAPTER.match(cable.adapter) if PLANNED_RACK.fullmatch(cable.start) else None
         return cable._replace(start=f"{cable.start}-tray{int(gpu[1]) // host_gpus}") if gpu else cable
 
     if host_gpus < settings.rack.gpus:
@@ -94,15 +95,26 @@ def completed(site: Site, settings: Settings) -> Site:
 def adapter_settings(site: Site, host_gpus: int) -> dict[str, Any]:
     """Return the NICs of the usual host, as settings."""
     adapters = most_common(Counter(cable.start for cable in site.adapters).values())
-    gpus_per_nic = max(
-        n for n in range(1, host_gpus + 1) if host_gpus % n == 0 and (n == 1 or host_gpus // n >= adapters)
-    )
+    gpus_per_nic = _gpus_per_nic(site, host_gpus, adapters)
     gbps = most_common(cable.rate_bytes_per_s for cable in site.adapters) * 8 / 1e9
     return {
-        "scale_out.nics_per_gpu": ceil(adapters / host_gpus),
+        # Rounding up for one extra adapter, such as one for storage, would leave the last GPUs with none.
+        "scale_out.nics_per_gpu": max(round(adapters * gpus_per_nic / host_gpus), 1),
         "scale_out.gpus_per_nic": gpus_per_nic,
         "scale_out.nic_rate": f"{gbps:.10g} Gb/s",
     }
+
+
+def _gpus_per_nic(site: Site, host_gpus: int, adapters: int) -> int:
+    """Return how many GPUs share their NICs. `plan` names each adapter after the first of those GPUs."""
+    named = {(c.start, gpu[1]) for c in site.adapters if (gpu := _PLANNED_ADAPTER.match(c.adapter))}
+    if named and host_gpus % (holders := most_common(Counter(host for host, _ in named).values())) == 0:
+        return host_gpus // holders
+    if adapters % host_gpus and 2 * adapters % host_gpus == 0:  # such as three for each two GPUs
+        return 2
+    return max(
+        n for n in range(1, host_gpus + 1) if host_gpus % n == 0 and (n == 1 or host_gpus // n >= adapters)
+    )
 
 
 def place(site: Site, settings: Settings) -> PlacedSite:
