@@ -118,3 +118,12 @@ def test_an_ideal_cluster_keeps_the_librarys_routes():
     # With PXN, half of the 8 GB leave by all 8 NICs of 50 GB/s. Before that, 14/16 cross NVLink at 450 GB/s.
     ideal, real = (bench(load_cluster("h100", 2, ideal=on), "scatter", "8 GB")[0] for on in (True, False))
     assert ideal.time_s == approx(max(4 / 400, 7 / 450)) and ideal.time_s < real.time_s
+
+
+def test_a_fault_that_a_transfer_does_not_cross_leaves_its_time_alone():
+    # Relays would move these few bytes sooner, but are not worth their latency, before the fault or after.
+    cluster = load_cluster("helios", 3, software="tuned", settings={"rack.gpus": 12})
+    work, job = ("scatter", "100 kB"), {"ranks": "0-23"}
+    fault = {"degrade": "rack2/gpu0/nic0=0.5", "at": "1 us", "reroute_delay": "0 s"}
+    healthy = ran(cluster, "collective", *work, job=job)
+    assert ran(cluster, "collective", *work, job=job, faults=[fault]).time_s == approx(healthy.time_s)

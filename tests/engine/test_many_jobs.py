@@ -77,3 +77,17 @@ def test_planning_again_after_an_early_fault_does_not_push_the_bar_ahead():
         run(scenario, cluster={"racks": 2, "rack.gpus": 4, "software": "tuned"})
     first, last = next(share for done, share in seen if done), seen[-1][1]
     assert first - seen[0][1] < 0.1 * (last - seen[0][1]) and first < 0.3
+
+
+def test_an_aggregated_job_crowds_its_nics_with_the_flows_that_stay_under_a_leaf():
+    # The large job has 96 GPUs under each of two leaves. Its 96 x 96 flows between these share 16 uplinks,
+    # which takes 16/96 of each NIC. The rest goes equally to its 94 other flows and the small job's 30.
+    settings = {"rack.gpus": 2, "library.pxn_from_ranks": 0}
+    settings["scale_out"] = {"design": "fat-tree", "switch_ports": 144, "oversubscription": "8:1"}
+    large, small = Job("large", ranks="0-95,128-223"), Job("small", ranks="0-31")
+    large.collective("all-to-all", 192e7, algorithm="direct")
+    small.collective("all-to-all", 32e6, algorithm="direct")
+    cluster = load_cluster("h100", 128, settings=settings, ideal=True)
+    jobs = simulate(cluster, [large, small], all_plots=False).jobs
+    assert "aggregated-flows" in jobs[0].approximations
+    assert jobs[1].time_s == approx(1e6 / (50e9 * (1 - 16 / 96) / (94 + 30)))

@@ -15,7 +15,7 @@ import numpy as np
 
 from rackfabric.base.arrays import Bools, Floats, Ints, PatchedArray, bit_mask, groups_in_order
 from rackfabric.engine import peaks
-from rackfabric.engine.planning.classes import aggregated_s, has_few_domains
+from rackfabric.engine.planning.classes import aggregated_s, has_few_domains, splits_at_leaves
 from rackfabric.engine.planning.load import Load, Usage, hashed
 from rackfabric.engine.planning.plan import Motion
 from rackfabric.jobs.tasks import PlacedJob
@@ -282,7 +282,9 @@ def _has_one_rate(column: Column) -> bool:
     if column.motion == "in-step" or (load := column.phase_load).phase.flows == 1:
         return True
     is_one_class = load.has_equal_flows and not is_never_aggregated(load) and not column.has_late_ranks
-    return column.motion == "divisible" and is_one_class and not has_few_domains(load, parts=1)
+    if column.motion != "divisible" or not is_one_class:
+        return False
+    return not (has_few_domains(load, parts=1) or splits_at_leaves(load))
 
 
 def _identity(column: Column) -> Hashes:

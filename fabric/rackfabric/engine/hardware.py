@@ -125,7 +125,10 @@ class Hardware:
 
     def _reroute(self, stream: Stream) -> None:
         routes, before = self.planner.routes, stream.phase_load
-        load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
+        if stream.mode is None:
+            load = routes.for_bandwidth(before.phase, stream.relays, stream.efficiency)
+        else:  # As in planning, relays must be worth their latency. Otherwise any fault could save time.
+            load = routes.fastest(before.phase, stream.relays, stream.mode, stream.size, inf)
         load.has_many_flows |= before.has_many_flows
         keeps_flows = load.has_flows if stream.late is None else may_go_ahead(self.planner, load)
         if not keeps_flows:

@@ -194,7 +194,7 @@ class JobWork:
         arrived = partial(self._phase_arrived, plan, index, all_ready_s, late_s)
         size, efficiency = plan.size_bytes, plan.mode.efficiency
         stream = Stream(phase.load, efficiency, self.job, size, size, arrived, phase.motion, self.relays)
-        stream.start_s = from_s
+        stream.start_s, stream.mode = from_s, plan.mode
         if late_s is not None:
             stream.late = LateRanks(late_s, from_s)
         self.streams[stream] = number

@@ -14,13 +14,13 @@ from rackfabric.base.arrays import Floats, Ints, PatchedArray
 from rackfabric.engine.aggregation import AggregatedLoad
 from rackfabric.engine.contention import Column, Footprint
 from rackfabric.engine.in_step import entries_in_step
-from rackfabric.engine.planning.classes import FlowClasses, aggregated_s, flow_starts_s
+from rackfabric.engine.planning.classes import FlowClasses, aggregated_s, flow_starts_s, splits_at_leaves
 from rackfabric.engine.planning.load import Load, Usage
 from rackfabric.engine.planning.plan import Motion
 from rackfabric.engine.planning.routes import Relays
 from rackfabric.engine.timeline import TrafficRecord
 from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.library.timing import Efficiency
+from rackfabric.library.timing import Efficiency, Mode
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
@@ -57,6 +57,7 @@ class Stream:
     relays: Relays | None = None
     late: LateRanks | None = None
     most_rate: float = inf
+    mode: Mode | None = None  # in which a phase was planned; None for kernels, and for work without end
     start_s: float = 0.0  # of a phase, once its latency has passed
     stalled_s: float = 0.0  # how long a dead part has held it up
     parts_left: Floats | None = None
@@ -112,7 +113,8 @@ class Stream:
         """Divide the stream into aggregated columns, or rebuild those for its column's new footprint."""
         before, footprint = self.aggregated, self.column.footprint
         late_s = None if self.late is None else self.late.late_s
-        classes = partial(FlowClasses.of, self.phase_load, late_s, self.column.contention.sharing == "paced")
+        load, is_paced = self.phase_load, self.column.contention.sharing == "paced"
+        classes = partial(FlowClasses.of, load, late_s, is_paced, splits_at_leaves(load))
         if before is not None and before.classes.zones is not None:  # New routes would give it other zones.
             aggregated = AggregatedLoad(self.column, classes(before.classes.zones))
         else:

@@ -26,6 +26,7 @@ from rackfabric.engine.planning.sampled_routes import FlowSample
 from rackfabric.library.timing import Efficiency
 from rackfabric.routing.loads import flow_loads, summed_loads
 from rackfabric.routing.router import CutError
+from rackfabric.topology.uplinks import uplinks_of
 
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
@@ -57,11 +58,17 @@ class FlowClasses(NamedTuple):
 
     @classmethod
     def of(
-        cls, load: Load, late_s: PatchedArray | None, skips_zones: bool = False, zones: Zones | None = None
+        cls,
+        load: Load,
+        late_s: PatchedArray | None,
+        skips_zones: bool = False,
+        by_leaves: bool = False,
+        zones: Zones | None = None,
     ) -> "FlowClasses":
         """Classify a load's flows. Flows inside a domain are always kept apart from those between two.
 
         Unequal flows are also split by zone, which takes about a second, unless it `skips_zones`.
+        `by_leaves` also keeps apart the flows that stay under a leaf.
         """
         patterns = (leg.pattern.scaled(leg.times) for leg in load.phase.legs)
         parts = [
@@ -90,10 +97,12 @@ class FlowClasses(NamedTuple):
                 ]
             elif zones:
                 classes = [
-                    one for own in _by_zones(part, *zones) for one in _near_and_far(load, own, is_whole=False)
+                    one
+                    for own in _by_zones(part, *zones)
+                    for one in _near_and_far(load, own, by_leaves, is_whole=False)
                 ]
             else:
-                classes = _near_and_far(load, part, is_whole=len(parts) == 1)
+                classes = _near_and_far(load, part, by_leaves, is_whole=len(parts) == 1)
             for own, carried, sent, flows in classes:
                 if flows and carried.any():
                     if not by_domains and carried[is_between].any():
@@ -150,6 +159,17 @@ def has_few_domains(load: Load, parts: int) -> bool:
     )
 
 
+def splits_at_leaves(load: Load) -> bool:
+    """Tell whether the flows that stay under a leaf need a class of their own.
+
+    If uplinks hold a load's other flows back, these go first, and fill NICs that another job may need.
+    """
+    if not load.has_many_flows:
+        return False
+    busy_s, is_between = load.busy_s(Efficiency()), load.is_between_switches()
+    return bool(busy_s[is_between].max(initial=0) > busy_s[~is_between].max(initial=0) * (1 + 1e-9))
+
+
 def _most_zones(load: Load, parts: int) -> int:
     affordable = isqrt(THRESHOLDS.zone_entries // (max(parts, 1) * len(load.rows)))
     return min(max(affordable, _FEWEST_ZONES), _MOST_ZONES)
@@ -189,17 +209,26 @@ def _domain_count(load: Load) -> int:
 
 
 def _near_and_far(
-    load: Load, part: Pairs | AllPairs, is_whole: bool
+    load: Load, part: Pairs | AllPairs, by_leaves: bool, is_whole: bool
 ) -> list[tuple[Pairs | AllPairs, Floats, float, int]]:
     """Return a part inside domains and between them: a pattern that holds it, its load, bytes and flows."""
-    near = part.within(load.router.cluster.domain)
-    whole = load.per_unit if is_whole else summed_loads(load.router, part).at(load.rows)
-    inside = summed_loads(load.router, near).at(load.rows)
-    across = np.where(whole - inside > 1e-9 * whole, whole - inside, 0.0)
-    (all_bytes, flows), (near_bytes, near_flows) = _bytes_and_flows(part), _bytes_and_flows(near)
+    cluster = load.router.cluster
+
+    def measured(own: Pairs | AllPairs) -> Floats:
+        """Return the load, followed by the bytes and the flows, so that all three subtract together."""
+        carried = load.per_unit if is_whole and own is part else summed_loads(load.router, own).at(load.rows)
+        return np.append(carried, _bytes_and_flows(own))
+
+    near, whole = part.within(cluster.domain), measured(part)
+    classes = [(near, measured(near))]
+    if by_leaves:
+        local = part.within(uplinks_of(cluster.wiring).above[: cluster.gpus])
+        classes.append((local, measured(local) - measured(local.within(cluster.domain))))
+    classes.append((part, whole - sum(figures for _, figures in classes)))
+    rounding = 1e-9 * whole[:-2]
     return [
-        (near, inside, near_bytes, near_flows),
-        (part, across, all_bytes - near_bytes, flows - near_flows),
+        (own, np.where(figures[:-2] > rounding, figures[:-2], 0.0), figures[-2], round(figures[-1]))
+        for own, figures in classes
     ]
 
 
