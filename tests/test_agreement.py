@@ -87,7 +87,7 @@ def test_a_job_that_needs_a_gpu_that_has_died_is_stopped_and_the_others_go_on():
     for job in jobs:
         job.compute("3 s")
     first, second = simulate(load_cluster("h100"), jobs, [{"fail": "rack0/gpu7", "at": "1 s"}]).jobs
-    assert first.time_s == 3 and "rack0/gpu7 is dead" in second.stopped
+    assert first.time_s == 3 and "server0/gpu7 is dead" in second.stopped
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -161,7 +161,7 @@ def test_a_gpu_dies_with_its_pcie_link_and_reaches_its_nic_over_it():
     for gpu in ("rack0/gpu6", "rack1/gpu6"):
         assert simulate(cluster.damaged(degrade={f"{gpu}/link0": 0.5}), [job]).jobs[0].time_s == approx(2)
     for part in ("rack0/gpu6/link0", "rack0/switch3"):
-        with pytest.raises(NoAnswerError, match="rack0/gpu6 is dead"):
+        with pytest.raises(NoAnswerError, match="server0/gpu6 is dead"):
             simulate(cluster.damaged([part]), [job])
 
 
