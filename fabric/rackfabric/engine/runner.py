@@ -14,7 +14,7 @@ from rackfabric.engine.events import EventQueue
 from rackfabric.engine.hardware import Hardware
 from rackfabric.engine.job_work import JobWork
 from rackfabric.engine.timeline import DrivenOutcome, JobRun, TaskRun
-from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Task, Transfer
+from rackfabric.jobs.tasks import Delay, Kernels, PlacedJob, Task, Transfer, Work
 from rackfabric.library.interface import dead_nic_bundles
 from rackfabric.topology.cluster import Fault
 
@@ -93,13 +93,16 @@ class JobRunner:
         if self.job.start_s >= fault.at_s:
             return
         dead = dead_nic_bundles(self._hardware.planner.cluster, fault)
-        left = {run.task.work: n for n, run in reversed(list(enumerate(self.runs))) if run.end_s == inf}
+        left: dict[Work, int] = {}  # the first unfinished task of each work, in order
+        for number, run in enumerate(self.runs):
+            if run.end_s == inf:
+                left.setdefault(run.task.work, number)
         try:
-            for work, number in (*left.items(), *((work, None) for work in self.standing_work)):
+            for work, task in (*left.items(), *((work, None) for work in self.standing_work)):
                 if isinstance(work, _NOT_A_TRANSFER):
                     continue
-                if any(np.isin(load.rows, dead).any() for load in self.work.plan(work, number).loads):
-                    with self.work.named(number):
+                if any(np.isin(load.rows, dead).any() for load in self.work.plan(work, task).loads):
+                    with self.work.named(task):
                         raise NoAnswerError(
                             f"{fault.name} died at {format_time(fault.at_s)}. Today's software retries for "
                             f"{format_time(fault.reroute_delay_s)} and then stops the job. Use --software "

@@ -183,9 +183,16 @@ class Timeline:
         """The starts and the ends of all that was `sent`, as two rows."""
         return np.array([(sent.start_s, sent.end_s) for sent in self.sent]).reshape(-1, 2).T.copy()
 
-    @property
+    @cached_property
     def end_s(self) -> float:
-        return max((run.left_s or run.last_task_end_s for run in self.jobs), default=0.0)
+        """The end of the last work. A stopped job's retries, which last many seconds, are none."""
+        ends_s = [
+            run.last_task_end_s if run.failure else run.left_s or run.last_task_end_s for run in self.jobs
+        ]
+        if stops_s := [run.end_s for run in self.jobs if run.failure]:
+            ends_s += [sent.end_s for sent in self.sent if np.any(sent.size_bytes)]
+            ends_s += [fault.at_s for fault in self.faults if fault.at_s <= max(stops_s)]
+        return max(ends_s, default=0.0)
 
 
 def gpu_finish_s(job: JobRun, gpus: int) -> Floats:

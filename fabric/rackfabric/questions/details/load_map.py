@@ -39,7 +39,7 @@ def load_map(cluster: Cluster, timeline: Timeline, title: str, is_timed: bool) -
     starts_s = [start_s for start_s, _ in spans_s]
     beginning: dict[int, list[Fault]] = {}  # the faults that begin at each moment
     for fault in sorted(timeline.faults, key=lambda fault: fault.at_s):
-        if fault.at_s < timeline.end_s:
+        if fault.at_s <= timeline.end_s:
             beginning.setdefault(bisect_right(starts_s, fault.at_s) - 1, []).append(fault)
     return {
         "title": title,
@@ -64,7 +64,9 @@ def _states(
         used = usage.utilization_during(cluster, timeline, start_s, end_s)
         loads = np.rint(100 * np.minimum(used, 1)).astype(np.uint8)
         states[:, moment] = loads = np.maximum(loads, loads[cluster.wiring.links.reverse])
-        faults = [fault for fault in timeline.faults if fault.at_s < end_s and fault.repair_s > start_s]
+        # A fault that stops the last job begins just as the last moment ends.
+        before_s = np.nextafter(end_s, np.inf) if moment == len(spans_s) - 1 else end_s
+        faults = [fault for fault in timeline.faults if fault.at_s < before_s and fault.repair_s > start_s]
         damaged = cluster.with_faults(faults) if faults else cluster
         health, compute = damaged.link_health, damaged.compute_health
         states[health.rows, moment] = np.where(health.values > 0, loads[health.rows] + _DAMAGED, _DEAD)

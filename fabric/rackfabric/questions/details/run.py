@@ -1,7 +1,7 @@
 """A run in detail: charts of its steps, links and flows, and files of every link, rank and step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 from itertools import cycle
@@ -25,7 +25,7 @@ from rackfabric.view.answer import Columns
 from rackfabric.view.chart import Area, Axis, Bars, Chart, Label, Line, Mark, Panel, Points, Spans
 from rackfabric.view.detail import Detail
 from rackfabric.view.style import BLUE, GREEN, ORANGE, PINK, RED, SKY_BLUE, YELLOW
-from rackfabric.view.words import shortened, time_unit
+from rackfabric.view.words import counted, shortened, time_unit
 
 _MOST_ROWS = 32
 _MOST_JOBS = 8
@@ -154,23 +154,29 @@ def _lanes(job: JobRun, left_out: Container[str] = ()) -> list[list[TaskRun]]:
 
 def _timeline_chart(timeline: Timeline, used: OverTime, title: str, not_drawn: Container[str]) -> Chart:
     """Return a Gantt chart of the steps, above the utilization of each tier."""
-    jobs = [(run.job.name, _lanes(run, not_drawn)) for run in _last_to_end(timeline, _MOST_ROWS)]
+    jobs = [(run, _lanes(run, not_drawn)) for run in _last_to_end(timeline, _MOST_ROWS)]
+    jobs = [(run, own or [[]] if run.failure else own) for run, own in jobs]
     rows_per_job = _MOST_ROWS // len(jobs)
-    rows = [("" if k else name, lane) for name, own in jobs for k, lane in enumerate(own[:rows_per_job])]
+    rows = [(None if k else run, lane) for run, own in jobs for k, lane in enumerate(own[:rows_per_job])]
     hidden = sum(len(own) for _, own in jobs) - len(rows)
     end_s = float(used.edges_s[-1])
     unit, scale = time_unit(end_s)
     time_axis = Axis(f"time ({unit})", low=0, high=end_s * scale or 1)
-    height, names = 0.7 + 0.3 * len(rows), Axis(categories=[shortened(name, 24) for name, _ in rows])
+    height = 0.7 + 0.3 * len(rows)
+    names = Axis(categories=[shortened(run.job.name, 24) if run else "" for run, _ in rows])
     heading = f"Steps ({hidden:,} more rows are in trace.json)" if hidden else "Steps"
     if len(jobs) < len(timeline.jobs):
         heading = f"Steps of the last {len(jobs)} jobs to end (trace.json has all {len(timeline.jobs):,})"
     spans = _step_spans([lane for _, lane in rows], scale)
+    if stopped := {row: run for row, (run, _) in enumerate(rows) if run and run.failure}:
+        spans.append(_stopped_spans(stopped, end_s, scale))
     steps = Panel(heading, time_axis, names, spans, height=height)
     marks = [*_utilization_marks(used, scale), *_fault_marks(timeline.faults, end_s, scale)]
     percent = Axis(_UTILIZATION, low=0, high=105)
     links = Panel("Link utilization", time_axis, percent, marks, height=2.0)
-    point = f"the last step ends at {format_time(timeline.end_s)}"
+    point = f"the last step ends at {format_time(max(run.last_task_end_s for run in timeline.jobs))}"
+    if count := sum(1 for run in timeline.jobs if run.failure):
+        point = f"a fault stops {counted(count, 'job')}, and {point}"
     return Chart(f"{title}: {point}", [steps, links], columns=1, size_inches=(7.5, 3.3 + height))
 
 
@@ -202,6 +208,20 @@ def _step_spans(rows: Sequence[Sequence[TaskRun]], scale: float) -> list[Mark]:
     ]
 
 
+def _stopped_spans(rows: Mapping[int, JobRun], end_s: float, scale: float) -> Spans:
+    """Mark each stopped job from the end of its last whole step, to its stop or the chart's edge."""
+    runs = rows.values()
+    return Spans(
+        "lost to a fault",
+        list(rows),
+        [run.last_task_end_s * scale for run in runs],
+        [(min(run.end_s, end_s) - run.last_task_end_s) * scale for run in runs],
+        per_second=scale,
+        colour=RED,
+        texts=[f"stopped at {format_time(run.end_s)}" for run in runs],
+    )
+
+
 def _utilization_marks(used: OverTime, scale: float) -> list[Mark]:
     marks: list[Mark] = []
     edges, floor = used.edges_s * scale, np.zeros(len(used.edges_s))
@@ -217,7 +237,7 @@ def _utilization_marks(used: OverTime, scale: float) -> list[Mark]:
 
 def _fault_marks(faults: Sequence[Fault], end_s: float, scale: float) -> list[Mark]:
     """Outline the time for which each fault held. Many faults share one line along the top."""
-    faults = [fault for fault in faults if fault.at_s < end_s]
+    faults = [fault for fault in faults if fault.at_s <= end_s]
     spans = [(fault.at_s * scale, min(fault.repair_s, end_s) * scale) for fault in faults]
     if len(faults) > len(_FAULT_DASHES):
         x = [at for span in spans for at in (*span, np.nan)]
