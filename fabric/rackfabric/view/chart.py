@@ -23,7 +23,8 @@ class Axis:
     """An end that is None fits the marks. Ticks are round numbers unless `ticks` or `categories` are given.
 
     `unit` tells how values are written: as "1 MiB", as "3 ms", as "20%" for 0.2, or else as they are.
-    `categories` name the positions 0, 1, 2 and so on, from the left or from the top.
+    `categories` name the positions 0, 1, 2 and so on, from the left or from the top. With `ticks` too, they
+    show only on hover, when zoomed and in the table.
     """
 
     label: str = ""

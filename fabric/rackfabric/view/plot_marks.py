@@ -79,6 +79,7 @@ def draw_mark(axes: Axes, mark: Mark, x: Scale, y: Scale) -> None:
             )
         case Heatmap():
             image = axes.imshow(mark.values, vmin=0, vmax=mark.top_of_scale, interpolation="nearest")
+            axes.set_aspect("equal" if len(set(mark.values.shape)) == 1 else "auto")
             axes.figure.colorbar(image, ax=axes, label=plain(mark.unit), shrink=0.85)
         case Box():
             _draw_box(axes, mark)

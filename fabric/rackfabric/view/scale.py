@@ -110,7 +110,7 @@ def _scale(axis: Axis, marks: Sequence[Mark], is_x: bool) -> Scale:
     if axis.categories:
         every = ceil(len(axis.categories) / _MOST_CATEGORIES_NAMED)
         ticks = {float(k): name for k, name in enumerate(axis.categories) if name and k % every == 0}
-        return _from_the_top(axis, -0.6, len(axis.categories) - 0.4, ticks, is_x)
+        return _from_the_top(axis, -0.6, len(axis.categories) - 0.4, dict(axis.ticks or ticks), is_x)
     for mark in marks:
         if isinstance(mark, Heatmap):
             first, last = -0.5, mark.values.shape[1 if is_x else 0] - 0.5

@@ -255,7 +255,11 @@ def pairs_chart(cluster: Cluster) -> Chart:
     racks = cluster.wiring.gpus.owners[gpus]
     places = np.flatnonzero(np.diff(racks, prepend=-1)) if racks[-1] else np.arange(len(gpus))
     ticks = {float(place): str(gpus[place]) for place in places[:: -(-len(places) // _MOST_TICKS)]}
-    axes = Axis("receiving GPU", ticks=ticks), Axis("sending GPU", ticks=ticks)
+    names = list(map(str, gpus.tolist()))
+    axes = (
+        Axis("receiving GPU", ticks=ticks, categories=names),
+        Axis("sending GPU", ticks=ticks, categories=names),
+    )
     sample = f", {len(gpus)} of {cluster.gpus:,} GPUs" if len(gpus) < cluster.gpus else ""
     heatmaps = {  # These are most of a pickled result, and a colour needs few digits.
         "Wire latency": Heatmap((latency_s * 1e6).astype(np.float32), "us"),

@@ -161,7 +161,7 @@ def _algorithms_panel(curve: Curve) -> tuple[Panel, list[str]]:
     winners, edges = _crossovers(sizes, times_s) if times_s else ([], [])
     panel = Panel(
         shortened(f"{collective}, {len(curve.gpus):,} ranks of {planner.cluster.name}", 60),
-        Axis("size; the top strip is the fastest algorithm", unit="bytes", is_log=True),
+        Axis("size\nthe top strip is the fastest algorithm", unit="bytes", is_log=True),
         replace(_time_axis(longest_s), high=_ROOM_FOR_STRIP * longest_s or None),
         [*lines, *_crossover_marks(sizes, winners, edges)],
     )

@@ -1,6 +1,7 @@
 """The charts of a queue: the racks over time, the waits by size, and the slowdowns."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from rackfabric.view.style import BLUE, GREY, ORANGE, Dash
 from rackfabric.view.table import Row
 from rackfabric.view.words import time_unit
 
-_COLUMNS, _ROWS, _TICKS = 256, 128, 8
+_COLUMNS, _MOST_ROWS, _TICKS = 256, 64, 8
 _MOST_POINTS = 400
 _MARGIN = 0.02  # beside the slowdowns, so that a curve shows even if they are all alike
 
@@ -40,18 +41,24 @@ def _occupancy(figures: QueueFigures) -> Floats:
 
 def occupancy_chart(figures: QueueFigures, overall: Row) -> Chart:
     held = _occupancy(figures)
-    racks, first_rack = len(held), np.arange(_ROWS) * len(held) // _ROWS
-    rows = np.add.reduceat(held, first_rack) / np.maximum(np.diff(first_rack, append=racks), 1)[:, None]
+    racks, count = len(held), min(len(held), _MOST_ROWS)
+    edges = np.arange(count + 1) * racks // count
+    rows = np.add.reduceat(held, edges[:-1]) / np.diff(edges)[:, None]
     unit, per_s = time_unit(figures.span_s)
     length = figures.span_s * per_s or 1.0
     times = np.arange(0, length, _round_step(length)).tolist()
     x = Axis(
         f"time from the first submission ({unit})",
         ticks={at / length * _COLUMNS - 0.5: f"{at:g}" for at in times},
+        categories=[f"{(column + 0.5) * length / _COLUMNS:.4g}" for column in range(_COLUMNS)],
     )
     shown = range(0, racks, max(int(_round_step(racks)), 1))
     noun = figures.run.cluster.settings.domain_noun
-    y = Axis(noun, ticks={(rack + 0.5) * _ROWS / racks - 0.5: str(rack) for rack in shown})
+    y = Axis(
+        noun,
+        ticks={(rack + 0.5) * count / racks - 0.5: str(rack) for rack in shown},
+        categories=[f"{a}" if b == a + 1 else f"{a} to {b - 1}" for a, b in pairwise(edges.tolist())],
+    )
     heatmap = Heatmap(
         np.clip(100 * rows, 0, 100).round(1).astype(np.float32), f"% of the {noun}'s GPUs held", high=100
     )
