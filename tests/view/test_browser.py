@@ -197,6 +197,16 @@ def test_tab_reaches_every_control_and_the_page_zooms_and_prints(opened, name):
         assert page.pdf().startswith(b"%PDF")
 
 
+def test_on_a_phone_no_numbers_on_an_axis_touch(opened):
+    page, _, _ = opened("queue", width=400)
+    gaps = """[...document.querySelectorAll('.xaxislayer-above')].flatMap((axis) => {
+        const boxes = [...axis.querySelectorAll('text')].map((text) => text.getBoundingClientRect());
+        boxes.sort((a, b) => a.left - b.left);
+        return boxes.slice(1).map((box, before) => box.left - boxes[before].right);
+    })"""
+    assert min(page.evaluate(gaps)) > 4
+
+
 def shown_range(panel):
     return panel.locator(".chart").evaluate("(chart) => chart.layout.xaxis.range")
 

@@ -67,7 +67,7 @@
   const place = (own, value) => (own.isLog ? Math.log10(value) : value);
   const wholeRange = (own) => own.range.map((end) => place(own, end));
 
-  function ticks(own, zoom, sizes) {
+  function ticks(own, zoom, sizes, room) {
     if (zoom && !own.zoomedTicks) return { tickmode: "auto", ...ZOOMED_FORMATS[own.unit] };
     let shown = own.ticks;
     if (zoom) {
@@ -75,15 +75,18 @@
       const every = Math.ceil(inside.length / Math.max(own.ticks.length, MOST_ZOOMED_TICKS));
       shown = inside.filter((_, number) => number % every === 0);
     }
+    const letters = shown.reduce((sum, [, name]) => sum + name.length + 1, 0);
+    const step = Math.ceil((letters * LETTER_PIXELS) / room) || 1; // so that no numbers run into each other
+    shown = shown.filter((_, number) => number % step === 0);
     return { tickvals: shown.map(([at]) => at), ticktext: shown.map(([, name]) => label(name, sizes.tick)) };
   }
 
-  function axis(own, zoom, pixels, sizes) {
+  function axis(own, zoom, pixels, sizes, isAcross) {
     return {
       title: { text: label(own.label, Math.max(Math.round(pixels / LETTER_PIXELS), NARROW.tick)), standoff: 8 },
       type: own.isLog ? "log" : "linear",
       range: [...(zoom ?? wholeRange(own))],
-      ...ticks(own, zoom, sizes),
+      ...ticks(own, zoom, sizes, isAcross && sizes === NARROW && own.mayThin ? pixels : Infinity),
       showgrid: own.hasGrid,
       gridcolor: "#e3e6ea",
       zeroline: false,
@@ -125,7 +128,7 @@
       height: height + 20 * Math.ceil(legendRows),
       margin: { l: stack.length > 1 ? left : 10, r: stack.length > 1 ? 30 : 10, t: 10, b: 10 },
       font: { family: "system-ui, sans-serif", size: 12, color: "#1d2329" },
-      xaxis: axis(chart.x, zoom.x, panel.clientWidth - left, sizes),
+      xaxis: axis(chart.x, zoom.x, panel.clientWidth - left, sizes, true),
       yaxis: axis(chart.y, zoom.y, height - AXIS_PIXELS, sizes),
       legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal", itemdoubleclick: false },
       showlegend: legendRows > 0,

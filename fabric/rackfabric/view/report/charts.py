@@ -100,6 +100,7 @@ def _axis(scale: Scale) -> Json:
         "ticks": _ticks(scale.ticks),
         "zoomedTicks": _zoomed_ticks(scale),
         "hasGrid": scale.has_grid,
+        "mayThin": scale.axis.ticks is None and not scale.axis.categories,  # They are only round numbers.
     }
 
 
