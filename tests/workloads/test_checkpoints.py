@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 from rackfabric import InputError, load_cluster, serve, train
+from rackfabric.base.errors import InputNote
 from rackfabric.workloads.llm.models import read_model
 from rackfabric.workloads.llm.roofline import Roofline
 
@@ -145,6 +146,12 @@ def test_nemotron_h_reads_the_same_with_its_blocks_listed_by_name():
     assert read_model(listed | experts | {"layers_block_type": ["mamba", "moe"]}).blocks == (0, 0, 1, 0, 1)
     with pytest.raises(InputError, match="layers_block_type must have"):
         read_model(listed | {"layers_block_type": ["conv"]})
+
+
+def test_a_bf16_run_says_that_it_does_not_gather_fp8():
+    with pytest.warns(InputNote, match="gather_precision is for fp8 runs"):
+        result = train(IDEAL, LLAMA, tp=1, ranks=2, gather_precision="fp8", all_plots=False)
+    assert result.gather_precision == "bf16"
 
 
 def test_megatron_keeps_fp32_gradients_and_gathers_bf16_weights():

@@ -92,7 +92,9 @@ def _with_training_options(run: MeasuredRun, cells: Cells) -> MeasuredRun:
     if options["framework"] == "megatron" and release and release[0] >= "26.06":
         options["framework"] = "megatron-26.06"  # With experts, it is a third faster than earlier ones.
     if "bridge" in cells.get("framework", "").lower():  # Its performance recipes change Megatron's defaults.
-        options = {"gradient_precision": "bf16", "gather_precision": "fp8"} | options
+        options.setdefault("gradient_precision", "bf16")
+        if options.get("precision") in ("fp8", "mxfp8"):
+            options.setdefault("gather_precision", "fp8")
     replicas = run.gpus // (options.get("tp", 1) * options.get("pp", 1) * options.get("cp", 1))
     # Frameworks that give experts a device-mesh axis of their own report the FSDP degree divided by EP.
     options["fsdp"] = min(options.get("fsdp", 0) * options.get("ep", 1), replicas) or None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rackfabric.base.arrays import Bools, Ints
-from rackfabric.base.errors import InputError, choose
+from rackfabric.base.errors import InputError, choose, note
 from rackfabric.workloads.llm.experts import usual_dispatcher
 from rackfabric.workloads.llm.parallelism import (
     check_expert_parallel,
@@ -170,6 +170,10 @@ def given_layout(options: TrainOptions, shape: ModelShape, gpus: int) -> TrainLa
     if shape.experts:
         given.setdefault("dispatcher", usual_dispatcher(given.get("framework", "")))
     given["precision"] = timed_precision(options["precision"])
+    if given["precision"] != "fp8":
+        if options["gather_precision"] == "fp8":
+            note(f"gather_precision is for fp8 runs. A run in {options['precision']} gathers bf16 weights.")
+        given["gather_precision"] = "bf16"
     if modules := given.pop("recompute_modules", None):
         chosen = {choose("module", name.strip(), MODULES) for name in str(modules).split(",")}
         given["recompute_modules"] = tuple(name for name in MODULES if name in chosen)
