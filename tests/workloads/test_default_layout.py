@@ -1,10 +1,12 @@
 """With no layout given, a step takes the fastest that a short search finds."""
 
+import json
+
 import numpy as np
 import pytest
 from pytest import approx
 
-from rackfabric import load_cluster, run, search_layouts, train
+from rackfabric import load_cluster, run, search_layouts, sweep, train
 
 DENSE = {
     "model_type": "llama",
@@ -74,6 +76,15 @@ def test_a_search_on_some_ranks_gives_the_mfu_of_train():
     cluster, held = load_cluster("h100", 2), {"tp": 8, "pp": 1, "cp": 1, "micro_batch": 1, "ranks": 8}
     found = search_layouts(cluster, DENSE, top=1, **held)
     assert f"{step(cluster, **held).mfu:.1%} MFU" in found.answer.finding[0]
+
+
+def test_a_sweeps_model_rows_have_the_time_without_their_faults(tmp_path):
+    # A step on one GPU at half its speed takes twice as long.
+    (model := tmp_path / "config.json").write_text(json.dumps(DENSE))
+    job = {"ranks": "0", "train": {"model": str(model), "tp": 1, "seq_len": 4096}}
+    study = {"cluster": {"ideal": True, "degrade": {"rack0/gpu0": 0.5}}, "job": [job]}
+    [row] = sweep(study, workers=1)
+    assert row["healthy_time_s"] == approx(row["time_s"] / 2, rel=1e-3)
 
 
 def test_a_slow_gpu_costs_its_time_or_is_said_to_be_avoided():

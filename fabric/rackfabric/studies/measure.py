@@ -14,7 +14,7 @@ from rackfabric.engine.job_band import errors_of_sum
 from rackfabric.library.band import Errors, band_factors
 from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.expert_curves import ExpertResult
-from rackfabric.questions.job_results import JobResult, simulate_jobs
+from rackfabric.questions.job_results import JobResult, simulate_jobs, with_healthy_times
 from rackfabric.questions.notes import gains_of_bench, gains_of_jobs
 from rackfabric.questions.queue import queue_notes
 from rackfabric.questions.queue.figures import QueueFigures
@@ -88,7 +88,10 @@ def measure(snapshot: ScenarioSnapshot, failure: Sequence[str] = ()) -> Outcome:
                 absent[name] = str(error)
         scenario = scenario.with_cluster({"fail": [name for name in failure if name not in absent]})
     try:
-        cluster, outcome = _run_queue(scenario) if scenario.queue else _run_jobs_and_benches(scenario)
+        if scenario.queue:
+            cluster, outcome = _run_queue(scenario)
+        else:  # Of a run with a plan's `failure`, no row is shown.
+            cluster, outcome = _run_jobs_and_benches(scenario, with_healthy=not failure)
     except (InputError, NoAnswerError) as error:
         # A design that is disconnected, or too small for its job, still has a price.
         cluster, outcome = scenario.build_cluster(), failed(error)
@@ -116,7 +119,7 @@ def _run_queue(scenario: Scenario) -> tuple[Cluster, Outcome]:
 
 
 @garbage_collection_paused()
-def _run_jobs_and_benches(scenario: Scenario) -> tuple[Cluster, Outcome]:
+def _run_jobs_and_benches(scenario: Scenario, with_healthy: bool) -> tuple[Cluster, Outcome]:
     prepared = prepare(scenario)
     cluster, jobs, outcome = prepared.cluster, list[JobResult](), Outcome()
     workloads: dict[str, Row] = {}
@@ -125,6 +128,8 @@ def _run_jobs_and_benches(scenario: Scenario) -> tuple[Cluster, Outcome]:
     if prepared.jobs:
         with located(scenario.origin):
             simulated = simulate_jobs(prepared.planner, prepared.placed, prepared.faults, with_gains=False)
+            if with_healthy and any("healthy_time_s" in job.figures for job in simulated.results):
+                simulated = with_healthy_times(simulated, prepared.jobs, prepared.faults)
         jobs, tenancies, gains = simulated.results, simulated.tenancies, gains_of_jobs(simulated)
         for job, of_job in zip(jobs, simulated.errors, strict=True):
             workloads[job.name], errors[job.name] = _job_figures(job, of_job), _on_hardware(of_job, cluster)
@@ -170,6 +175,8 @@ def _job_figures(job: JobResult, errors: JobErrors) -> Row:
         figures |= {
             key: f * float(job.figures["end_to_end_s"]) for key, f in zip(TIMES, factors, strict=True)
         }
+    if "healthy_time_s" in job.figures:  # As in `run`, it goes with the job's `time_s`.
+        figures["healthy_time_s"] = job.healthy_time_s
     steps = [step for step in job.steps if step.busbw_bytes_per_s]
     if steps:
         bus_bytes = sum((step.busbw_bytes_per_s or 0) * step.time_s for step in steps)
