@@ -110,6 +110,39 @@ def test_neighbours_on_one_uplink_slow_each_other_until_one_ends(trace, monkeypa
     assert ("alike-placements" in result.approximations) == (not exact_up_to)
 
 
+@pytest.mark.parametrize("exact_up_to", [0, 100])
+def test_neighbours_on_one_nic_each_get_half_of_it(trace, monkeypatch, exact_up_to):
+    # The jobs have GPUs 0-5 and 6-11, and both send all the time through the NIC of GPUs 4-7.
+    monkeypatch.setattr(THRESHOLDS, "queued_placements", exact_up_to)
+    steps = [{"collective": "send-recv", "size": "1 GB", "ranks": "0,5"}]
+    scenario = {"cluster": SMALL | {"racks": 3, "scale_out.gpus_per_nic": 4}, "job": [{"steps": steps}]}
+    result = queue(scenario | {"queue": {"trace": trace((0, 6, 100), (0, 6, 300)), "placement": "any"}})
+    assert [job["end_s"] for job in result.jobs] == approx([200, 400], rel=1e-3)
+
+
+def test_neighbours_under_one_pcie_switch_each_get_half_of_its_link_to_the_host(trace):
+    # Switches hold 2 GPUs each. Jobs on GPUs 0-2 and 3-5 both cross the link of the switch of GPUs 2 and 3.
+    cluster = {"topology": "l40s", "racks": 1, "ideal": True, "scale_up.switches": 4}
+    steps = [{"collective": "send-recv", "size": "1 GB", "ranks": "0,2"}]
+    table = {"trace": trace((0, 3, 100), (0, 3, 300)), "placement": "any"}
+    result = queue({"cluster": cluster, "job": [{"steps": steps}], "queue": table})
+    assert [job["end_s"] for job in result.jobs] == approx([200, 400], rel=1e-3)
+
+
+def test_a_job_that_lies_better_than_aligned_is_explained(trace):
+    # Aligned, a pair shares one NIC. On GPUs 1 and 2 it has two, and writes in 50 s what took 100 s.
+    jobs = [
+        {"ranks": "2-2", "steps": [{"checkpoint": "60 GB"}]},
+        {"ranks": "1-1", "steps": [{"compute": "1 s"}]},
+    ]
+    scenario = {"cluster": SMALL | {"scale_out.gpus_per_nic": 2}, "job": jobs}
+    scenario |= {"storage": {"rate": "10 TB/s", "attach": "scale-out"}}
+    result = queue(scenario | {"queue": {"trace": trace((0, 1, 100), (0, 2, 100)), "placement": "any"}})
+    assert result.time_shares["placement"] == approx(-2 * 50 / (8 * 100), rel=1e-3)
+    [why] = [text for text in result.answer.warnings if text.startswith("Placement saves time")]
+    assert "50.0% less time where it lies: the sets of NICs that it uses number 2, not 1" in why
+
+
 def test_a_mix_offers_its_load_in_the_published_shares():
     jobs = draw_jobs(MIXES["kalos"], 2304, 0.9, 30 * 86_400, seed=0)
     work = jobs.gpus * jobs.duration_s

@@ -259,6 +259,12 @@ def queue_notes(run: QueueRun) -> list[str]:
             "Jobs of a size that no [[job]] table covers run assumed work: fine-tunes, dense and expert "
             "training, and serving. A scenario can give your own."
         )
+    if run.gain_by_placement and QueueFigures(run).uses_gpu_s["placement"] < 0:
+        notes.append(
+            "Placement saves time, since a trace's durations hold for `aligned`, which packs a job into few "
+            "and equal parts. A job that is spread wider can use more links, and one in unequal parts sends "
+            f"less between them. {run.gain_by_placement}"
+        )
     if run.resilience:
         notes += run.resilience.assumptions(run.cluster.settings.storage is not None, run.parts_fail)
     return notes

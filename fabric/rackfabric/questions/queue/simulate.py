@@ -60,6 +60,7 @@ class QueueRun:
     parts_fail: bool
     approximations: Sequence[Approximation]
     uses_shipped_templates: bool
+    gain_by_placement: str | None
 
 
 def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
@@ -90,7 +91,10 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
     names = [crowd.template_of[tenant].name if crowd else None for tenant in tenants]
     used = in_order(own.approximations if own else ())
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
-    return QueueRun(cluster, trace.ids, tenants, names, never_fit, history, table, fails, used, is_assumed)
+    gain = crowd.gain_by_placement() if crowd else None
+    return QueueRun(
+        cluster, trace.ids, tenants, names, never_fit, history, table, fails, used, is_assumed, gain
+    )
 
 
 def _failures(

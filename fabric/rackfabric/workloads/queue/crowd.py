@@ -36,6 +36,9 @@ class Crowd:
         self._senders: dict[Tenant, Sender] = {}
         self._at_store: dict[Tenant, Sender] = {}
         self._has_changed = False
+        no_gpus = np.zeros(0, np.int64)
+        # The slowdown, the GPUs and the aligned GPUs of the job that gains most by where it lies.
+        self._best: tuple[float, Ints, Ints] = 1 - _NOTABLE_CHANGE, no_gpus, no_gpus
         self._laid_out = cache(self._lay_out)
         self.template_of: dict[Tenant, Template] = {}
         turns: Counter[int] = Counter()
@@ -51,16 +54,20 @@ class Crowd:
         own, key = self._own, (self.template_of[tenant], tenant.gpus)
         # Most jobs lie in one healthy rack and share nothing, so their pace is the same wherever they are.
         is_isolated = tenant.racks == 1 and not own.position_matters and not own.cluster.faults
-        is_isolated &= not own.may_use_the_store(key[0])
+        is_isolated &= not own.may_use_the_store(key[0]) and not (own.has_pcie_switches and tenant.gpus > 1)
         if is_isolated and self._reference(tenant.gpus) is own:
             return 1.0
         if is_isolated and key in self._in_one_rack:
             return self._in_one_rack[key]
         template, ranks = self._laid_out(*key)
         self.template_of[tenant] = template
-        well_placed = self._reference(tenant.gpus).well_placed(template, ranks).time_per_work
+        reference = self._reference(tenant.gpus)
+        aligned = reference.well_placed(template, ranks)
+        well_placed = aligned.time_per_work
         timing, footprint = own.on(template, self._ranked(tenant, template, ranks))
         slowdown = timing.time_per_work / well_placed if well_placed and timing.time_per_work else 1.0
+        if slowdown < self._best[0] and reference.cluster.settings == own.cluster.settings:
+            self._best = slowdown, timing.gpus, aligned.gpus
         if at_store := timing.at_store:
             self._join(self._at_store, tenant, at_store, at_store.footprint)
         if len(footprint.links):
@@ -68,6 +75,15 @@ class Crowd:
         elif is_isolated and template is key[0]:
             self._in_one_rack[key] = slowdown
         return slowdown
+
+    def gain_by_placement(self) -> str | None:
+        """Tell of the job that gained most over its `aligned` placement on the same hardware, if any did."""
+        slowdown, gpus, aligned = self._best
+        if not len(gpus):
+            return None
+        how = "; ".join(self._own.differences(gpus, aligned))
+        gain = f"A job of {len(gpus):,} GPUs takes {1 - slowdown:.1%} less time where it lies"
+        return f"{gain}: {how}." if how else f"{gain}."
 
     def _join(self, crowd: dict[Tenant, Sender], tenant: Tenant, timing: Timing, alone: JobFootprint) -> None:
         weighted = alone._replace(flows=alone.flows * timing.template.job.settings.weight)

@@ -23,8 +23,8 @@ from rackfabric.jobs.placement import group_sizes_of
 from rackfabric.jobs.tasks import PlacedJob
 from rackfabric.topology.cluster import Cluster, Fault
 from rackfabric.topology.parts import Parts
-from rackfabric.topology.wiring import Graph
-from rackfabric.workloads.queue.footprint import JobFootprint, Uplinks, footprint_of, is_shared
+from rackfabric.topology.wiring import SCALE_UP, Graph
+from rackfabric.workloads.queue.footprint import JobFootprint, SharedLinks, footprint_of
 from rackfabric.workloads.queue.templates import Template
 from rackfabric.workloads.queue.tenant import Tenant
 
@@ -62,7 +62,8 @@ class Timings:
         self.approximations: set[Approximation] = set()
         self.position_matters = isinstance(self.cluster.wiring.scale_up, Graph)  # even inside a rack
         is_exact = exact or self.position_matters or self.cluster.wiring.scale_out is None
-        self._uplinks = None if is_exact else Uplinks(self.cluster, planner.router.resources)
+        self._shared = SharedLinks(planner.router.resources, by_switch=not is_exact)
+        self.has_pcie_switches = SCALE_UP in self._shared.local
         self._step = 2**0.5 if is_exact else 2.0
         store = self.cluster.settings.storage
         self._store_is_on_links = store is not None and store.attach == "scale-out"
@@ -89,9 +90,7 @@ class Timings:
         if (key := (template, self._placement_key(template, gpus))) not in self._timings:
             self._timings[key] = self._time(template, gpus)
         timing = self._timings[key]
-        if self._uplinks is None or not len(timing.footprint.links):
-            return timing, timing.footprint
-        return timing, self._uplinks.moved(timing.footprint, timing.gpus, gpus)
+        return timing, self._shared.moved(timing.footprint, timing.gpus, gpus)
 
     def _placement_key(self, template: Template, gpus: Ints) -> Hashable:
         """Return what a step's time mostly depends on: how racks cut its groups, and the switches above."""
@@ -99,8 +98,8 @@ class Timings:
         cuts = np.flatnonzero(np.diff(domain)) + 1  # the ranks that start another rack
         sends_out = self.may_use_the_store(template) and self._store_is_on_links
         if not len(cuts) and not self.position_matters and not sends_out:
-            return len(gpus), health
-        if self._uplinks is None:
+            return len(gpus), health, self._shared.local_pattern(gpus) if self.has_pcie_switches else b""
+        if (uplinks := self._shared.uplinks) is None:
             return gpus.tobytes()
         self.approximations.add("alike-placements")
         # A group's transfers between racks are as slow as its smallest piece, which has the fewest NICs.
@@ -109,8 +108,27 @@ class Timings:
             edges = np.union1d(cuts, np.append(np.arange(0, len(gpus), size), len(gpus)))
             smallest_pieces.append(_floor_log2(np.diff(edges).min() / size))
         racks = np.count_nonzero(np.bincount(domain))
-        switches = [np.count_nonzero(np.bincount(level[gpus])) for level in self._uplinks.switches]
-        return len(gpus), health, _floor_log2(racks), *smallest_pieces, *map(_floor_log2, switches)
+        switches = [np.count_nonzero(np.bincount(level[gpus])) for level in uplinks.switches]
+        spread = _floor_log2(racks), *smallest_pieces, *map(_floor_log2, switches)
+        # A local link's load is not in proportion to its ranks: a ring crosses it only once.
+        local = (cuts.tobytes(), self._shared.local_pattern(gpus)) if self._shared.local_tiers(gpus) else ()
+        return len(gpus), health, spread, local
+
+    def differences(self, gpus: Ints, others: Ints) -> list[str]:
+        """Return in words how a job's placement on `gpus` differs from that on `others`."""
+        wiring, words = self.cluster.wiring, []
+        levels = {f"{self.cluster.settings.domain_noun}s": self.cluster.domain}
+        for tier, bundles in self._shared.local.items():
+            levels["PCIe switches" if tier == SCALE_UP else "sets of NICs"] = bundles[0]
+        if wiring.scale_out:
+            levels["leaves"] = wiring.scale_out.upper[:, 0]
+        for name, part in levels.items():
+            own, other = (np.unique(part[each], return_counts=True)[1] for each in (gpus, others))
+            if len(own) != len(other):
+                words.append(f"the {name} that it uses number {len(own):,}, not {len(other):,}")
+            elif own.max() != other.max():
+                words.append(f"the fullest of its {name} has {own.max():,} of its GPUs, not {other.max():,}")
+        return words
 
     def _plan(self, template: Template, gpus: bytes) -> tuple[Planner, PlacedJob]:
         """A planner keeps all that it has routed, so each placement has its own."""
@@ -130,8 +148,9 @@ class Timings:
         summary = None if template.is_fixed else run.summary()
         tokens_per_s = summary.rows[0].get("tokens_per_s") if summary else None
         time_per_work = 1 / tokens_per_s if tokens_per_s else run.compared_s
-        timing = Timing(template, gpus, run.compared_s, time_per_work, footprint_of(timeline, self._uplinks))
-        if self.may_use_the_store(template) and len((stored := footprint_of(timeline, None, True)).links):
+        footprint = footprint_of(timeline, self._shared, gpus)
+        timing = Timing(template, gpus, run.compared_s, time_per_work, footprint)
+        if self.may_use_the_store(template) and len((stored := footprint_of(timeline, None, gpus)).links):
             timing.at_store = replace(timing, footprint=stored, slowdowns={}, is_of_store=True)
         return timing
 
@@ -158,7 +177,8 @@ class Timings:
         planner, job = self._planned(timing.template, timing.gpus.astype(np.int64).tobytes())
         if timing.is_of_store:
             return run_jobs(Planner(self._with_slower_store(knot), planner.sharing, planner.tolerance), [job])
-        return run_under(Conditions(Planner(self._with_slower_links(knot)), stale_routes=planner), job)
+        slowed = self._with_slower_links(knot, self._shared.local_tiers(timing.gpus))
+        return run_under(Conditions(Planner(slowed), stale_routes=planner), job)
 
     def _with_slower_store(self, knot: int) -> Cluster:
         settings = self.cluster.settings
@@ -166,9 +186,9 @@ class Timings:
         store = settings.storage.model_copy(update={"rate": settings.storage.rate * self._step**-knot})
         return replace(self.cluster, settings=settings.model_copy(update={"storage": store}))
 
-    def _slow_links(self, knot: int) -> Cluster:
+    def _slow_links(self, knot: int, local_tiers: tuple[int, ...]) -> Cluster:
         wiring = self.cluster.wiring
-        links = np.flatnonzero(is_shared(self.cluster, wiring.link_tier))
+        links = np.flatnonzero(self._shared.is_shared(local_tiers)[wiring.links.bundle])
         parts = Parts(wiring, np.arange(len(links)), links, False, wiring.link_name)
         return self.cluster.with_faults([Fault("neighbours", parts, self._step**-knot)])
 
