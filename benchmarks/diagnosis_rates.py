@@ -70,18 +70,22 @@ def runs_of(script: str) -> list[Run]:
     return runs
 
 
-def log_text(run: Run, time_s: float, racks: int, host_gpus: int, stamped: bool = True) -> str:
+def log_text(
+    run: Run, time_s: float, racks: int, host_gpus: int, stamped: bool = True, rack_gpus: int = 0
+) -> str:
+    """`rack_gpus` is needed only if they do not fill whole hosts."""
     gpus, (split, ranks) = run.groups.T.ravel().tolist(), run.groups.shape
     program = "alltoall_perf" if run.collective == "all-to-all" else "all_reduce_perf"
-    hosts = [f"node{gpu // host_gpus:04d}" for gpu in gpus]
+    rack_gpus = rack_gpus or host_gpus
+    per_rack = -(-rack_gpus // host_gpus)
+    hosts = [f"node{gpu // rack_gpus * per_rack + gpu % rack_gpus // host_gpus:04d}" for gpu in gpus]
     stamp = (
         f"# rackfabric run: {program} racks={racks} gpus={','.join(map(str, gpus))} hosts={','.join(hosts)}"
     )
     lines = [stamp if stamped else "", f"# Collective test starting: {program}"]
     for rank, (gpu, host) in enumerate(zip(gpus, hosts, strict=True)):
-        lines.append(
-            f"#  Rank {rank} Group {rank % split} Pid 9 on {host} device {gpu % host_gpus} [0x{gpu}] GPU"
-        )
+        device = gpu % rack_gpus % host_gpus
+        lines.append(f"#  Rank {rank} Group {rank % split} Pid 9 on {host} device {device} [0x{gpu}] GPU")
     lines.append("# size count type redop root time algbw busbw #wrong time algbw busbw #wrong")
     pieces, laps = (ranks, 1) if run.collective == "all-to-all" else (1, 2)
     count = run.size_bytes // 4 // pieces

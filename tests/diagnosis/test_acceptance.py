@@ -221,7 +221,63 @@ def test_a_test_of_the_whole_cluster_detects_the_loss_that_its_mark_allows():
         assert f"{loss:.0%} of its rate" in test.detects
 
 
-@pytest.mark.parametrize("racks", [1, 2])  # Two racks have 35 trays' GPUs, but 36 trays.
-def test_a_rack_whose_last_tray_is_not_full_is_refused(racks):
-    with pytest.raises(rackfabric.InputError, match=r"70 GPUs of rack\.gpus do not fill trays of 4"):
-        rackfabric.acceptance("helios", racks, settings={"rack.gpus": 70})
+def test_a_part_filled_tray_is_a_host_with_fewer_gpus():
+    # 70 GPUs are 17 trays of 4 and one of 2, so the second rack starts with GPU 70 and host 18.
+    sheet = sheet_of("helios", 2, **{"rack.gpus": 70})
+    tests = {test.name: test for test in sheet.tests}
+    shapes = {name: (test.runs, test.hosts, test.groups, test.ranks) for name, test in tests.items()}
+    assert (shapes["trays-4gpus"], shapes["trays-2gpus"]) == ((34, 1, 1, 4), (2, 1, 1, 2))
+    assert (shapes["nics-1-8gpus"], shapes["nics-1-4gpus"]) == ((17, 2, 4, 2), (1, 2, 2, 2))
+    assert shapes["whole-all-reduce"] == (1, 36, 1, 140)
+    assert list(parse_numbers(tests["trays-2gpus"].job["ranks"])) == [68, 69, 138, 139]
+    assert "\nhost_count=36\n" in sheet.script and " 16 16 17 17 18 18 18 18 19 " in sheet.script
+    assert "\nrun nics-1-4gpus.0 2 '0 1' '68 69 138 139'\n" in sheet.script
+
+
+# Each rack has a tray of 4 GPUs and one of 2.
+SHORT_TRAYS = {"rack.gpus": 6}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stamped", [True, False])
+def test_compare_and_diagnose_place_the_hosts_after_a_part_filled_tray(tmp_path, stamped):
+    made = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "diagnosis_rates.py"))
+    runs = made["runs_of"](sheet_of("helios", 4, **SHORT_TRAYS).script)
+    options = {"settings": SHORT_TRAYS} | ({} if stamped else {"racks": 4})
+
+    def write_logs(**faults):
+        planner = made["Planner"](rackfabric.load_cluster("helios", 4, settings=SHORT_TRAYS, **faults))
+        for run in runs:
+            text = made["log_text"](run, made["time_of_s"](planner, run), 4, 4, stamped, rack_gpus=6)
+            (tmp_path / f"{run.name}.log").write_text(text)
+
+    if stamped:
+        write_logs()
+        comparison = rackfabric.compare(tmp_path, "helios", settings=SHORT_TRAYS)
+        assert comparison.passed
+        assert {sweep.racks for sweep in comparison.sweeps if "trays" in sweep.source} == {1}
+    write_logs(degrade={"rack2/gpu[4-5]": 0.4})
+    [suspect] = rackfabric.diagnose(tmp_path, "helios", **options).suspects
+    assert (suspect.parts, suspect.host_names) == (["node0005"], {"rack2/tray1": "node0005"})
+
+
+def test_a_fabrics_racks_end_with_their_part_filled_trays(tmp_path):
+    rows = [f"n{host},nic{slot},leaf,400 Gb/s" for host in range(4) for slot in range(2 if host % 2 else 4)]
+    (fabric := tmp_path / "cables.csv").write_text("\n".join(["from,from_port,to,rate", *rows]))
+    cluster = rackfabric.load_cluster("helios", fabric=fabric, settings=SHORT_TRAYS)
+    assert (cluster.racks, cluster.gpus, cluster.wiring.node_name(7)) == (2, 12, "n2/gpu1")
+    assert cluster.find_parts("n3").gpus.tolist() == [10, 11]
+    assert cluster.find_parts("n[1-2]/gpu1").gpus.tolist() == [5, 7]
+    sheet = rackfabric.acceptance("helios", fabric=fabric, settings=SHORT_TRAYS)
+    assert "hosts=(n0 n1 n2 n3)\nhost_of_gpu=(0 0 0 0 1 1 2 2 2 2 3 3)\n" in sheet.script
+
+
+def test_on_servers_the_predicted_limit_names_a_server(tmp_path):
+    header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
+    (log := tmp_path / "a.log").write_text(
+        f"{header}\n4000000000 1000000000 float none -1 8e5 5 5 0 8e5 5 5 0\n"
+    )
+    options = {"collective": "send-recv", "ranks": 2, "nodes": 1, "degrade": "rack0/gpu1/link*=0.1"}
+    comparison = rackfabric.compare(log, "h100", **options)
+    assert "server0/gpu1" in comparison.answer.tables[0].rows[0][-1]
+    assert "rack0/gpu1" in comparison.rows[0]["limit"]

@@ -27,7 +27,7 @@ from rackfabric.calibration.verdicts import (
 )
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.topology.cluster import Cluster
-from rackfabric.view.answer import Answer, ClusterSummary
+from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
@@ -109,19 +109,23 @@ def compare_evidence(evidence: Evidence, fleet: Fleet, racks: int | None, detail
     if not (sweeps or failed):
         raise InputError(unread[0])
     comparison = Comparison([with_send_recv_excused(sweep, filling) for sweep in sweeps], failed, unread)
-    summaries = [summary_of(cluster, detail) for cluster in clusters.values()]
-    return with_answer(comparison, _answer(comparison, summaries, fleet.notes, evidence.left_out))
+    return with_answer(comparison, _answer(comparison, clusters, detail, fleet.notes, evidence.left_out))
 
 
 # The answer
 
 
 def _answer(
-    comparison: Comparison, clusters: Sequence[ClusterSummary], notes: Sequence[str], left_out: Sequence[str]
+    comparison: Comparison,
+    clusters: Mapping[str, Cluster],
+    detail: Detail,
+    notes: Sequence[str],
+    left_out: Sequence[str],
 ) -> Answer:
     sweeps, rows = sorted(comparison.sweeps, key=_worst_first), comparison.rows
     left_out = [*comparison.unread, *left_out]
-    leading = [table for table in (failures_table(comparison.failed_runs), _verdicts(sweeps)) if table.rows]
+    verdicts = _verdicts(sweeps, clusters)
+    leading = [table for table in (failures_table(comparison.failed_runs), verdicts) if table.rows]
     others = [*map(_points_table, sweeps[:_MOST_SWEEPS_TABULATED]), left_out_table(left_out)]
     return Answer(
         title="Measured against predicted",
@@ -138,7 +142,7 @@ def _answer(
         tables=[*leading, *(table for table in others if table.rows)],
         short_tables=leading or None,
         charts=comparison_charts(sweeps),
-        clusters=clusters,
+        clusters=[summary_of(cluster, detail) for cluster in clusters.values()],
         warnings=[*left_out_notes(left_out), *notes, *_notes(comparison.sweeps)],
     )
 
@@ -268,7 +272,7 @@ def left_out_table(reasons: Sequence[str]) -> Table:
     return Table("Left out", ["file, and why"], [[why] for why in reasons])
 
 
-def _verdicts(sweeps: Sequence[ComparedSweep]) -> Table:
+def _verdicts(sweeps: Sequence[ComparedSweep], clusters: Mapping[str, Cluster]) -> Table:
     rows, judged = [], [sweep for sweep in sweeps if sweep.verdicts]
     for sweep, file in zip(judged, _without_shared_folder([sweep.source for sweep in judged]), strict=True):
         verdict = sweep.main_verdict
@@ -282,7 +286,7 @@ def _verdicts(sweeps: Sequence[ComparedSweep]) -> Table:
                 f"{verdict.time_ratio:.2f}",
                 f"{verdict.allowed_ratio:.2f}",
                 file,
-                _FIXED_COSTS.get(verdict.limit, verdict.limit),
+                _FIXED_COSTS.get(verdict.limit) or clusters[sweep.topology].part_label(verdict.limit),
             ]
         )
     columns = ["verdict", "sweep", "hosts", "sizes", "ratio", "allowed", "file", "predicted limit"]

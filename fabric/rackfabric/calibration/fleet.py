@@ -122,9 +122,8 @@ class Fleet:
         """The true wiring, or else the system's own for so many hosts, if it has one."""
         if self.tiers or not (self.system and (rack := self.settings(self.system).rack)):
             return self.tiers
-        gpus = max(len(self.hosts), 1) * rack.host_gpus
         with suppress(InputError):
-            return Tiers(self._cluster(self.system, ceil(gpus / rack.gpus)))
+            return Tiers(self._cluster(self.system, ceil(max(len(self.hosts), 1) / rack.host_count)))
         return None
 
     def modelled_position(self, host: str) -> int | None:
@@ -152,22 +151,21 @@ class Fleet:
         """Tell whether a host is in another domain than some others, as far as is known."""
         if not (self.tiers and host in self._position):
             return host not in others
-        first_gpus = [
-            self._position[own] * self.tiers.host_gpus for own in (host, *others) if own in self._position
-        ]
-        domain, *domains = self.tiers.cluster.domain[first_gpus].tolist()
+        positions = [self._position[own] for own in (host, *others) if own in self._position]
+        domain, *domains = self.tiers.cluster.domain[self.tiers.hosts.first_gpu[positions]].tolist()
         return domain not in domains
 
     def slot_of_adapter(self, host: str, adapter: str) -> int | None:
         """Return the number in its host of the GPU that an adapter serves, if the fabric names it."""
         if not (self.tiers and (site := self.tiers.wiring.site) and host in self._position and adapter):
             return None
-        count = len(site.adapters) // len(site.hosts)
-        own = site.adapters[self._position[host] * count :][:count]
-        return own.index(adapter) * site.host_gpus // count if adapter in own else None
+        hosts, position, gpus = self.tiers.hosts, self._position[host], self.tiers.cluster.gpus
+        first, size = int(hosts.first_gpu[position]), int(hosts.sizes[position])
+        own = site.adapters[first * len(site.adapters) // gpus : (first + size) * len(site.adapters) // gpus]
+        return own.index(adapter) * size // len(own) if adapter in own else None
 
     def _locate(self, tiers: Tiers, stamped: list[Participants]) -> None:
-        count = tiers.cluster.gpus // tiers.host_gpus
+        count = len(tiers.hosts)
         size = f"{tiers.cluster.racks_in_words} of {tiers.cluster.name}"
         if site := tiers.wiring.site:
             # A log has a host's name only up to its first dot.
@@ -178,9 +176,10 @@ class Fleet:
             if absent := [host for host in self.hosts if host not in self._position]:
                 self.notes.append(f"The fabric lacks {quoted_list(absent, 4)}, so their wiring is not known.")
         elif stamped:
+            host_of = dict(enumerate(tiers.hosts.of_gpu.tolist()))
             for run in stamped:
                 for gpu, place in zip(run.gpus, run.places, strict=True):
-                    self._position[gpu.host] = place // tiers.host_gpus
+                    self._position[gpu.host] = host_of.get(place, count)
             taken = set(self._position.values())
             if max(taken) >= count or len(taken) < len(self._position):
                 raise InputError(
@@ -198,8 +197,8 @@ class Fleet:
 
     def slots(self, run: Participants) -> list[int]:
         """Return each GPU's number in its host."""
-        if run.places and self.tiers:
-            return [place % self.tiers.host_gpus for place in run.places]
+        if run.places and self.tiers and max(run.places) < self.tiers.cluster.gpus:
+            return list(self.tiers.hosts.slot[list(run.places)].tolist())
         slots = [self._slot_of_bus.get((gpu.host, gpu.bus), gpu.number) for gpu in run.gpus]
         if len({(gpu.host, slot) for gpu, slot in zip(run.gpus, slots, strict=True)}) == len(slots):
             return slots
@@ -215,7 +214,7 @@ class Fleet:
         if not (self.tiers and run.gpus and all(gpu.host in self._position for gpu in run.gpus)):
             return None
         hosts, slots = np.array([self._position[gpu.host] for gpu in run.gpus]), np.array(self.slots(run))
-        return hosts * self.tiers.host_gpus + slots if slots.max() < self.tiers.host_gpus else None
+        return self.tiers.hosts.gpus_at(hosts, slots)
 
     def places_of(self, sweep: Sweep) -> Ints | None:
         is_own = (self._given or preset_of_gpu(sweep.gpu_name) or self.system) == self.system

@@ -108,7 +108,7 @@ def _inferred_domains(ranks: int, nodes: int | None, rack: Rack, noun: str, note
             f"{nodes} trays of {rack.gpus_per_tray} GPUs; give --racks if they lie in fewer."
         )
         return nodes
-    racks = ceil(nodes / max(rack.gpus // rack.gpus_per_tray, 1))
+    racks = ceil(nodes / rack.host_count)
     notes.append(
         f"Its {nodes} nodes are taken as trays of {counted(racks, 'rack')}; give --racks if they lie in more."
     )

@@ -22,6 +22,7 @@ class Tiers:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.wiring = cluster, cluster.wiring
         self.host_gpus = cluster.settings.rack.host_gpus if cluster.settings.rack else 1
+        self.hosts = self.wiring.hosts(self.host_gpus)
         self.holder = self.wiring.nic_holder(np.arange(cluster.gpus))
         nics = self.wiring.scale_out
         self.leaves: Ints = nics.upper if nics else np.zeros((cluster.gpus, 1), np.int64)  # GPUs x planes
@@ -32,7 +33,7 @@ class Tiers:
 
     @cached_property
     def has_trays(self) -> bool:
-        return self.cluster.gpus > self.cluster.racks * self.host_gpus
+        return len(self.hosts) > self.cluster.racks
 
     @cached_property
     def has_pods(self) -> bool:

@@ -70,11 +70,6 @@ def acceptance_sheet(
         raise InputError(
             "acceptance needs equal racks or servers: no imported graph, rack.populated or vPods."
         )
-    if rack.gpus % rack.host_gpus:
-        raise InputError(
-            f"acceptance needs equal hosts, and the {rack.gpus} GPUs of rack.gpus do not fill trays of "
-            f"{rack.host_gpus}. Change rack.gpus or rack.gpus_per_tray."
-        )
     if whole.gpus == 1:
         raise InputError("one GPU has no network to test. Use more GPUs.")
     options["settings"] = {key: f.value for key, f in flatten(options["settings"] or {}) if key != "racks"}
@@ -139,7 +134,7 @@ def _test(planner: Planner, tiers: Tiers, one: Round) -> AcceptanceTest:
     result, variables = _predicted(planner, one), variables_of(cluster.settings)
     is_one_tier = loads_one_tier(cluster, one.collective, gpus, one.groups)
     least_share = result.time_s / slowest_allowed_s(result, is_one_tier)
-    hosts, devices = (numbers.tolist() for numbers in np.divmod(first, tiers.host_gpus))
+    hosts, devices = tiers.hosts.of_gpu[first].tolist(), tiers.hosts.slot[first].tolist()
     command = mpirun_command(
         one.collective,
         list(map(str, hosts)),

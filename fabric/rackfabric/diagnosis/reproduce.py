@@ -75,7 +75,7 @@ class FaultSimulator:
         if not ((rack := settings.rack) and (out := settings.scale_out)):
             return suspect
         groups = suspect.parts, suspect.other_parts
-        fewer, more = sorted(ceil(len(hosts) * rack.host_gpus / rack.gpus) for hosts in groups)
+        fewer, more = sorted(ceil(len(hosts) / rack.host_count) for hosts in groups)
         leaf_ports = more * rack.gpus * out.ports_per_plane / out.gpus_per_nic / out.ports_per_nic
         apart: dict[str, int | str] = {
             "racks": more + fewer,
@@ -96,10 +96,9 @@ class FaultSimulator:
     def _gpus_of(self, test: Observation) -> Ints | None:
         tiers = self._fleet.modelled_tiers
         positions = list(map(self._fleet.modelled_position, test.gpu_hosts))
-        if not tiers or not positions or None in positions or max(test.slots) >= tiers.host_gpus:
+        if not tiers or not positions or None in positions:
             return None
-        gpus: Ints = np.array(positions) * tiers.host_gpus + test.slots
-        return gpus
+        return tiers.hosts.gpus_at(np.array(positions), np.array(test.slots))
 
     def load_maps(self, suspects: Sequence[Suspect]) -> list[dict[str, Any]]:
         """Return the map of an all-to-all on the cluster with every suspect's fault."""
@@ -121,7 +120,7 @@ class FaultSimulator:
         wiring, tiers = cluster.wiring, self._fleet.modelled_tiers
         if wiring.site or not (tiers and (known := self._fleet.modelled_hosts)):
             return cluster
-        positions = range(cluster.gpus // tiers.host_gpus)
+        positions = range(len(tiers.hosts))
         hosts = tuple(known.get(n) or place_name(tiers, n).replace("/", "-") for n in positions)
         # A server's own switches go by its name too.
         owners = {} if tiers.has_trays else {f"rack{number}": host for number, host in enumerate(hosts)}

@@ -62,8 +62,8 @@ def rounds_of(tiers: Tiers) -> Iterator[Round]:
     cluster = tiers.cluster
     domains = _grouped(np.arange(cluster.gpus), cluster.domain)
     if 1 < tiers.host_gpus < len(domains[0]):
-        hosts = list(np.arange(cluster.gpus).reshape(-1, tiers.host_gpus))
-        yield Round("trays", "scale-up", "one host", "all-to-all", hosts)
+        hosts = _grouped(np.arange(cluster.gpus), tiers.hosts.of_gpu)
+        yield from _by_shape(Round("trays", "scale-up", "one host", "all-to-all", hosts))
     for collective in ("all-reduce", "all-to-all"):
         scale_up = Round(f"scale-up-{collective}", "scale-up", "one domain", collective, domains)
         yield from _by_shape(scale_up)
@@ -77,12 +77,13 @@ def rounds_of(tiers: Tiers) -> Iterator[Round]:
 
 def _nic_rounds(tiers: Tiers) -> Iterator[Round]:
     """Pair the hosts. Each GPU exchanges with the same GPU of the other host, so only NICs carry it."""
-    own = np.arange(tiers.host_gpus)
-    neighbours = _neighbours(tiers, np.arange(0, tiers.cluster.gpus, tiers.host_gpus))
+    hosts = tiers.hosts
+    # Neighbours have the same place in their racks, and so equally many GPUs.
+    neighbours = [hosts.of_gpu[gpus].tolist() for gpus in _neighbours(tiers, hosts.first_gpu)]
     for turn in (0, 1):
-        pairs = [pair for hosts in neighbours for pair in _pairs(hosts.tolist(), turn)]
-        runs = [np.concatenate((first + own, second + own)) for first, second in pairs]
-        yield from _by_shape(Round(f"nics-{turn + 1}", "nic", "a pair", "all-reduce", runs, len(own)))
+        pairs = [pair for group in neighbours for pair in _pairs(group, turn)]
+        runs = [hosts.gpus_of(np.array(pair)) for pair in pairs]
+        yield from _by_shape(Round(f"nics-{turn + 1}", "nic", "a pair", "all-reduce", runs), in_pairs=True)
 
 
 def _rail_rounds(tiers: Tiers) -> Iterator[Round]:

@@ -49,7 +49,7 @@ unset NCCL_TESTS_SPLIT NCCL_TESTS_SPLIT_MASK NCCL_TESTS_DEVICE
 # launch NAME SPLIT DEVICES GPUS: rank r runs on the r-th of GPUS, which are numbered through the cluster.
 launch() {
   local name=$1 split=$2 devices=$3 gpus=($4) ranks=() gpu variable command
-  for gpu in "${gpus[@]}"; do ranks+=("${hosts[gpu / host_gpus]}"); done
+  for gpu in "${gpus[@]}"; do ranks+=("${hosts[host_of_gpu[gpu]]}"); done
   printf '%s\n' "${ranks[@]}" > "$scratch/$name"
   (IFS=,; printf '%s\n' "$run_mark $program racks=$racks gpus=${gpus[*]} hosts=${ranks[*]}")
   (( split == 1 )) || export NCCL_TESTS_SPLIT="MOD $split"
@@ -93,8 +93,7 @@ def script_text(
     cluster, site = tiers.cluster, tiers.wiring.site
     settings = {
         "racks": cluster.racks,
-        "host_count": cluster.gpus // tiers.host_gpus,
-        "host_gpus": tiers.host_gpus,
+        "host_count": len(tiers.hosts),
         "run_mark": RUN_MARK,
         "exit_mark": EXIT_MARK,
         "unfinished_mark": UNFINISHED_MARK,
@@ -103,13 +102,14 @@ def script_text(
     }
     lines = [f"{name}={shlex.quote(str(value))}" for name, value in settings.items()]
     lines.append(f"hosts=({shlex.join(site.hosts if site else ())})")
+    lines.append(f"host_of_gpu=({' '.join(map(str, tiers.hosts.of_gpu.tolist()))})")
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     lines.append(_FUNCTIONS)
     for one in rounds:
         program = [program_of(one.collective), *arguments(one.size_bytes, one.split)]
         lines.append(shlex.join(["round", one.stage, *program]))
         for number, gpus in enumerate(one.runs):
-            lists = repeating((gpus % tiers.host_gpus).tolist()), gpus.tolist()
+            lists = repeating(tiers.hosts.slot[gpus].tolist()), gpus.tolist()
             name = f"{one.name}.{number:0{len(str(len(one.runs) - 1))}d}"
             lines.append(shlex.join(["run", name, str(one.split), *(" ".join(map(str, n)) for n in lists)]))
     ending = r"""printf 'Now run: rackfabric diagnose %q %s\n' "$logs" "$cluster_flags" """.strip()

@@ -154,7 +154,7 @@ def _named(part: Part, left: float, fleet: Fleet) -> Suspect:
         cause = f"the NICs of GPU {part.number} are slow in every host"
         degrade = {}
         if tiers := fleet.modelled_tiers:
-            slots = np.unique(tiers.wiring.gpus.numbers)[part.number :: tiers.host_gpus].tolist()
+            slots = np.unique(tiers.wiring.gpus.numbers[tiers.hosts.slot == part.number]).tolist()
             degrade = {f"{tiers.cluster.settings.domain_noun}*/gpu[{','.join(map(str, slots))}]/nic*": left}
         return Suspect("link", [f"*/gpu{part.number}/nic*"], [], left, 0, cause, degrade=degrade)
     assert fleet.tiers
@@ -168,7 +168,7 @@ def _hosts_served(part: Part, tiers: Tiers, fleet: Fleet) -> str:
     if part.kind != "rack's scale-up" and not (is_of_leaf and tiers.wiring.site is None):
         return ""
     gpus = np.flatnonzero((tiers.leaf if is_of_leaf else tiers.cluster.domain) == part.number)
-    hosts = [fleet.modelled_hosts.get(number, "") for number in np.unique(gpus // tiers.host_gpus).tolist()]
+    hosts = [fleet.modelled_hosts.get(number, "") for number in np.unique(tiers.hosts.of_gpu[gpus]).tolist()]
     return f" (it serves {hosts_in_words(list(filter(None, hosts)), 40)})"
 
 
@@ -185,13 +185,13 @@ def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
         confidence=0,
         cause=causes.get(part.kind, "its scale-up links are slow"),
     )
-    if tiers is None or position is None or part.adapter or part.number >= tiers.host_gpus:
+    if tiers is None or position is None or part.adapter or part.number >= tiers.hosts.sizes[position]:
         return suspect
-    wiring, first = tiers.wiring, position * tiers.host_gpus + max(part.number, 0)
+    wiring, first = tiers.wiring, tiers.hosts.first_gpu[position] + max(part.number, 0)
     if wiring.site and part.kind in ("host", "GPU"):
         return replace(suspect, degrade={name.replace(host, wiring.site.hosts[position], 1): left})
     place, slot = place_name(tiers, position), int(wiring.gpus.numbers[first])
-    slots = f"[{slot}-{slot + tiers.host_gpus - 1}]" if is_whole else slot
+    slots = f"[{slot}-{slot + tiers.hosts.sizes[position] - 1}]" if is_whole else slot
     gpus = f"{place.partition('/')[0]}/gpu{slots}"
     if is_nic and wiring.scale_out:
         bundles = np.flatnonzero((wiring.bundles.source == first) & (wiring.bundles.tier == NIC))
@@ -211,7 +211,7 @@ def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
 
 def place_name(tiers: Tiers, position: int) -> str:
     """Return the preset's name for the host with this number, such as server5 or rack0/tray3."""
-    gpus, first = tiers.wiring.gpus, position * tiers.host_gpus
+    gpus, first = tiers.wiring.gpus, tiers.hosts.first_gpu[position]
     tray = f"/tray{gpus.numbers[first] // tiers.host_gpus}" if tiers.has_trays else ""
     return f"{tiers.cluster.settings.domain_noun}{gpus.owners[first]}{tray}"
 

@@ -65,11 +65,13 @@ class _Auditor:
                 slow.append(f"{cable.start}->{cable.switch} ({gbps:g} Gb/s{lanes})")
         adapters = {host: sum(map(bool, slots)) for host, slots in self._placed.slots.items()}
         usual = most_common(adapters.values())
+        # A part-filled tray has fewer slots for adapters.
+        due = {host: min(usual, len(slots)) for host, slots in self._placed.slots.items()}
         fewer_uplinks = Counter(cable.start for cable in self._missing_uplinks(self._trunks))
         places = {
             _MISSING: [f"{cable.start}->{cable.switch}" for cable in self._missing],
             _SLOW: slow,
-            _SHORT: [f"{host} ({count} of {usual})" for host, count in adapters.items() if count < usual],
+            _SHORT: [f"{host} ({n} of {due[host]})" for host, n in adapters.items() if n < due[host]],
             _WRONG_RAIL: [f"{cable.start}/{cable.adapter}" for cable in self._wrong_rail],
             _UNEVEN: [f"{leaf} ({count} fewer)" for leaf, count in fewer_uplinks.items()],
             _UNNAMED: [f"{cable.start} on {cable.switch}" for cable in self._site.unnamed],

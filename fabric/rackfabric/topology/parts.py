@@ -33,11 +33,8 @@ def gpus_of_hosts(wiring: Wiring, hosts: str) -> Ints:
     for name in names or [hosts]:
         if name not in number:
             raise unknown("host", name, wiring.site.hosts)
-    return _gpus_of(wiring.site, np.array([number[name] for name in dict.fromkeys(names)]))
-
-
-def _gpus_of(site: SiteNames, hosts: Ints) -> Ints:
-    return (hosts[:, None] * site.host_gpus + np.arange(site.host_gpus)).ravel()
+    numbers = np.array([number[name] for name in dict.fromkeys(names)])
+    return wiring.hosts(wiring.site.host_gpus).gpus_of(numbers)
 
 
 def matching_names(pattern: str, names: tuple[str, ...]) -> Ints:
@@ -271,9 +268,10 @@ def _each_node(wiring: Wiring, nodes: Ints) -> Parts:
 def _matching_in_site(wiring: Wiring, site: SiteNames, pattern: str) -> Parts | None:
     """Return a real fabric's hosts, switches, `HOST/ADAPTER`, `HOST/gpu3/nic0`, `SWITCH/link3` or `A->B`."""
     bundles, first_switch = wiring.bundles, wiring.node_count - len(site.switches)
+    hosts = wiring.hosts(site.host_gpus)
 
     def nodes(text: str) -> Ints:
-        gpus = _gpus_of(site, matching_names(text, site.hosts))
+        gpus = hosts.gpus_of(matching_names(text, site.hosts))
         return np.append(gpus, first_switch + matching_names(text, site.switches))
 
     if "->" in pattern:
@@ -286,12 +284,13 @@ def _matching_in_site(wiring: Wiring, site: SiteNames, pattern: str) -> Parts | 
     members = nodes(head)
     if not len(members):
         return None
-    is_gpu = members < first_switch
+    is_gpu = members < len(wiring.gpus)
+    gpus = np.where(is_gpu, members, 0)
     if not rest:
-        part = distinct(np.where(is_gpu, members // site.host_gpus, members))[1]
+        part = distinct(np.where(is_gpu, hosts.of_gpu[gpus], members))[1]
         return Parts(wiring, part, members, True, lambda node: wiring.node_name(node).partition("/")[0])
     if re.fullmatch(r"gpu[^/]*", rest, re.I):
-        is_named = _matching_numbers(rest[3:], site.host_gpus - 1)[members % site.host_gpus]
+        is_named = _matching_numbers(rest[3:], site.host_gpus - 1)[hosts.slot[gpus]]
         found = _each_node(wiring, members[is_gpu & is_named])
     else:
         links = wiring.links_of(np.flatnonzero(np.isin(bundles.source, members)))[0]

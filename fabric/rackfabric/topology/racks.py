@@ -62,7 +62,8 @@ def wire_site(settings: Settings, placed: PlacedSite) -> Wiring:
     """Wire a preset's servers or racks to a real fabric."""
     rack, up, out = settings.rack, settings.scale_up, settings.scale_out
     assert rack and out
-    gpus, builder = np.array([len(hosts) * placed.host_gpus for hosts in placed.domains]), WiringBuilder()
+    gpus = np.minimum([len(hosts) * placed.host_gpus for hosts in placed.domains], rack.gpus)
+    builder = WiringBuilder()
     _check_link_count(_scale_up_cables(up, gpus, rack.gpus))
     scale_up = _add_racks(builder, up, gpus, rack.gpus)
     scale_out, names = add_site(builder, out, placed)

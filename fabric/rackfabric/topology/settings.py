@@ -128,6 +128,11 @@ class Rack(Model):
         """The GPUs of one host, which is a tray of a rack, or else a whole server."""
         return min(self.gpus_per_tray or self.gpus, self.gpus)
 
+    @property
+    def host_count(self) -> int:
+        """The hosts of a full rack. The last may have fewer GPUs than the others."""
+        return -(-self.gpus // self.host_gpus)
+
 
 class ScaleUp(Model):
     """The network inside a rack."""

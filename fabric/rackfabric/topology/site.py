@@ -144,7 +144,7 @@ def place(site: Site, settings: Settings) -> PlacedSite:
         }
         level, trunks = _assumed_trunks(site, out, slots, notes)
         hosts = list(cables_of)
-    per_rack = rack.gpus // host_gpus
+    per_rack = rack.host_count
     blocks: Sequence[Sequence[str]] = [hosts]
     how = f"every {per_rack} in order make a rack"
     if per_rack > 1 and site.blocks:
@@ -164,6 +164,12 @@ def place(site: Site, settings: Settings) -> PlacedSite:
         )
     domains = domains[: settings.racks]
     kept = {host: slots[host] for domain in domains for host in domain}
+    if last_gpus := rack.gpus % host_gpus:
+        if last_gpus % out.gpus_per_nic:
+            raise InputError(f"scale_out.gpus_per_nic must divide the {last_gpus} GPUs of the last tray.")
+        notes.append(f"A full rack's last tray is taken to have only {last_gpus} GPUs, and their adapters.")
+        for host in (domain[-1] for domain in domains if len(domain) == per_rack):
+            kept[host] = slots[host][: count * last_gpus // host_gpus]
     return PlacedSite(domains, host_gpus, kept, trunks, level, notes)
 
 

@@ -12,7 +12,15 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rackfabric.base.arrays import SLICE_LENGTH, Ints, RunLengthArray, distinct, distinct_pairs, expand
+from rackfabric.base.arrays import (
+    SLICE_LENGTH,
+    Ints,
+    RunLengthArray,
+    distinct,
+    distinct_pairs,
+    expand,
+    offsets,
+)
 
 _T = TypeVar("_T")
 TIERS = ("scale-up", "nic", "leaf-spine", "spine-core", "group-local", "group-global", "between-halls")
@@ -78,6 +86,32 @@ class Graph:
     bundles: int
     copies: int = 1
     level: Ints | None = None
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The trays or servers, numbered through the cluster. A rack's last tray may have fewer GPUs.
+
+    `of_gpu` is each GPU's host, and `slot` its number there. `first_gpu` and `sizes` go by host.
+    """
+
+    of_gpu: Ints
+    slot: Ints
+    first_gpu: Ints
+    sizes: Ints
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def gpus_of(self, hosts: Ints) -> Ints:
+        """Return the GPUs of some hosts, host by host."""
+        place, nth = expand(self.sizes[hosts])
+        gpus: Ints = self.first_gpu[hosts][place] + nth
+        return gpus
+
+    def gpus_at(self, hosts: Ints, slots: Ints) -> Ints | None:
+        """Return the GPU in a slot of each of some hosts, or None if a host has no such slot."""
+        return self.first_gpu[hosts] + slots if (slots < self.sizes[hosts]).all() else None
 
 
 @dataclass(frozen=True)
@@ -175,6 +209,17 @@ class Wiring:
             links = slice(int(self.first_link[start]), int(self.first_link[stop]))
             yield slice(start, stop), links, self.links.rate_bytes_per_s.only_value(links)
 
+    def hosts(self, host_gpus: int) -> Hosts:
+        """Return the hosts, of which a full one has `host_gpus`. No host spans two racks."""
+
+        def numbered() -> Hosts:
+            in_rack, slot = np.divmod(self.gpus.numbers.astype(np.int64), host_gpus)
+            host = distinct_pairs(self.gpus.owners, in_rack)[2]
+            sizes = np.bincount(host)
+            return Hosts(host, slot, offsets(sizes)[:-1], sizes)
+
+        return self.shared(("hosts", host_gpus), numbered)
+
     def nic_holder(self, gpus: Ints) -> Ints:
         """Return the GPU to which the NICs of each of these are cabled."""
         return gpus if self.gpus_per_nic == 1 else gpus - self.gpus.numbers[gpus] % self.gpus_per_nic
@@ -255,7 +300,8 @@ class Wiring:
             return self.given_names[node]
         nodes = self.nodes_holding(node)
         if self.site and nodes.role == "gpu":
-            return f"{self.site.hosts[node // self.site.host_gpus]}/gpu{node % self.site.host_gpus}"
+            hosts = self.hosts(self.site.host_gpus)
+            return f"{self.site.hosts[hosts.of_gpu[node]]}/gpu{hosts.slot[node]}"
         if self.site and node >= self.node_count - len(self.site.switches):
             return self.site.switches[node - self.node_count]
         i = node - nodes.first

@@ -100,13 +100,12 @@ def failing_parts(
 
 def _with_their_hosts(cluster: Cluster, part: Ints, gpu: Ints) -> tuple[Ints, Ints]:
     """A GPU is repaired by taking out its whole tray, or its server."""
-    gpus, rack = cluster.wiring.gpus, cluster.settings.rack
-    if rack is None:
+    if (rack := cluster.settings.rack) is None:
         return part, gpu
-    host = distinct_pairs(gpus.owners, gpus.numbers // rack.host_gpus)[2]
-    sizes = np.bincount(host)
-    entry, nth = expand(sizes[host[gpu]])
-    return part[entry], offsets(sizes)[host[gpu[entry]]] + nth
+    hosts = cluster.wiring.hosts(rack.host_gpus)
+    host = hosts.of_gpu[gpu]
+    entry, nth = expand(hosts.sizes[host])
+    return part[entry], hosts.first_gpu[host[entry]] + nth
 
 
 def _gpus_served(cluster: Cluster, parts: Parts, only_by_nics: bool) -> tuple[Ints, Ints, bool]:
