@@ -2,14 +2,16 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from calibration.made_logs import simulated_s, write_log
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
-from rackfabric.view.terminal import screen_text, whole_text
-from rackfabric.view.words import shortened
+from rackfabric.view.terminal import screen_text, screen_warnings, whole_text
+from rackfabric.view.words import MinorNote, shortened
 
 
 def test_all_tables_share_one_screen_and_hidden_rows_are_summed():
@@ -47,6 +49,44 @@ def test_many_jobs_faults_and_notes_fit_one_screen_with_the_worst_hit_first(cli)
     assert "stopped by a fault" in short.out and "scale-up" not in short.out.partition("Jobs,")[2]
     assert whole.err.count("Note: A fault stopped") == 16
     assert f"{16 - short.err.count('Note:')} more notes" in short.prose
+
+
+def test_no_note_that_changes_a_conclusion_is_cut_however_many_come_before_it(cli):
+    scenario = "[cluster]\nideal = true\n"
+    for job in range(12):
+        scenario += f'[[job]]\nname = "stopped-{job}"\nranks = "{2 * job}-{2 * job + 1}"\n'
+        scenario += 'steps = [{ collective = "send-recv", size = "3.6 GB" }]\n'
+        scenario += f'[[fault]]\nfail = "rack0/gpu{2 * job}"\nat = "1 ms"\n'
+    for gpu in (30, 31):  # 70 billion weights and their optimizer need over 1 TB.
+        scenario += f'[[job]]\nname = "big-{gpu}"\nranks = "{gpu}-{gpu}"\n'
+        scenario += 'train = { model = "llama-3.1-70b", tp = 1, pp = 1 }\n'
+    Path("many.toml").write_text(scenario)
+    done = cli("run", "many.toml")
+    assert "Jobs 'big-30', 'big-31' do not fit in HBM." in done.prose, done.prose
+    assert "A fault stopped job 'stopped-0'" in done.prose and "more notes" in done.prose
+    assert len((done.out + done.err).splitlines()) <= 36
+
+
+def test_the_notes_on_the_slow_log_outlast_those_on_sound_ones(cli):
+    times_s = simulated_s("h100", "all-reduce", 2, 16)
+    for number in range(12):
+        log = write_log(
+            Path(f"{number:02}.log"), "all-reduce", 16, 2, [t * (4 if number == 11 else 1) for t in times_s]
+        )
+        log.write_text("#\n" * number + log.read_text() + "17179869184 4294967296 float sum -1\n")
+    for name in ("a.log", "b.log"):
+        Path(name).write_text("no results\n")
+    logs = sorted(map(str, Path().glob("*.log")))
+    short, whole = cli("compare", *logs), cli("compare", *logs, "--details")
+    assert "Note: 11.log" in short.err and "Note: 10.log" not in short.err and "Left out" in short.err
+    assert "Note: 10.log" in whole.err and "--details" not in whole.prose
+
+
+def test_only_minor_notes_give_way_to_the_screen():
+    minor, major = [MinorNote(f"minor {n}") for n in range(20)], [f"major {n}" for n in range(20)]
+    answer = Answer(title="Title", finding=[], data={}, rows=[], tables=[], warnings=[*minor, *major])
+    assert screen_warnings(answer) == major
+    assert screen_warnings(replace(answer, warnings=[*minor, *major[:3]])) == [*major[:3], *minor[:7]]
 
 
 def test_a_command_without_details_shows_everything(cli):

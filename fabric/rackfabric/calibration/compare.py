@@ -31,7 +31,7 @@ from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted, first_few
+from rackfabric.view.words import MinorNote, counted, first_few
 
 # These fill every NIC of their hosts both ways at once.
 _FILLING_NICS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
@@ -237,19 +237,25 @@ def unread_sentence(unread: Sequence[str]) -> str:
 
 
 def left_out_notes(reasons: Sequence[str]) -> list[str]:
-    more = f" --details lists {len(reasons) - 1:,} more." if len(reasons) > 1 else ""
+    more = f" The table of what was left out has {len(reasons) - 1:,} more." if len(reasons) > 1 else ""
     return [f"Left out: {reasons[0]}{more}"] if reasons else []
 
 
 def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:
-    """Return each note once, naming its log if it is not true of every sweep."""
+    """Return each note once, naming its log if it is not true of every sweep.
+
+    The finding is about the worst sweep, so notes that are true only of others are minor.
+    """
+    on_the_worst = min(sweeps, key=_worst_first).notes if sweeps else ()
     sources = dict[str, list[str]]()
     for sweep in sweeps:
         for note in dict.fromkeys(sweep.notes):
             sources.setdefault(note, []).append(sweep.source)
-    return [
-        note if len(own) == len(sweeps) else f"{first_few(own, 1)}: {note}" for note, own in sources.items()
-    ]
+    notes = []
+    for note, own in sources.items():
+        text = note if len(own) == len(sweeps) else f"{first_few(own, 1)}: {note}"
+        notes.append(text if note in on_the_worst else MinorNote(text))
+    return notes
 
 
 def _without_shared_folder(sources: Sequence[str]) -> list[str]:

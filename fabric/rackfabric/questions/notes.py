@@ -9,6 +9,7 @@ from rackfabric.questions.curves import BenchResult, Curve
 from rackfabric.questions.gains import design_notes, plans_of, protocol_notes, tuner_notes
 from rackfabric.questions.job_results import SimulatedJobs
 from rackfabric.topology.cluster import Fault
+from rackfabric.view.words import MinorNote
 
 _TOLD_WITH_FIGURES: tuple[Approximation, ...] = ("routing-cut-short", "tolerance", "extrapolated")
 
@@ -76,21 +77,33 @@ def gains_of_jobs(simulated: SimulatedJobs) -> dict[str, str]:
     )
 
 
+def _first_stands_for_all(notes: Iterable[str]) -> list[str]:
+    return [MinorNote(note) if number else note for number, note in enumerate(notes)]
+
+
 def jobs_notes(simulated: SimulatedJobs, approximations: Iterable[Approximation]) -> list[str]:
     jobs, timeline, planner = simulated.results, simulated.timeline, simulated.planner
     plans = plans_of(timeline)
     rerouted = {move.load for move in timeline.sent if move.load.borrowed}
     notes = transfer_notes([*plans, *rerouted], approximations, planner.tolerance)
     notes += gains_of_jobs(simulated).values()
-    notes += [f"A fault stopped {job.stopped}" for job in jobs if job.stopped]
+    notes += _first_stands_for_all(f"A fault stopped {job.stopped}" for job in jobs if job.stopped)
+    too_large = []
     for job, run in zip(jobs, timeline.jobs, strict=True):
         if run.job.driver and (service := run.summary()):
-            notes += [f"Job {job.name!r}: {text}" for text in (*service.input_notes, *service.warnings)]
+            notes += [MinorNote(f"Job {job.name!r}: {text}") for text in service.input_notes]
+            notes += [f"Job {job.name!r}: {text}" for text in service.warnings]
         elif job.figures.get("fits") is False:
-            notes.append(f"Job {job.name!r} does not fit in HBM.")
-    notes += [extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")]
-    for job in jobs:
-        notes += stranded_notes(f"job {job.name!r}", job.figures.get("stranded_gpus"))
+            too_large.append(repr(job.name))
+    if too_large:
+        subject = "Job {} does" if len(too_large) == 1 else "Jobs {} do"
+        notes.append(f"{subject.format(', '.join(too_large))} not fit in HBM.")
+    notes += _first_stands_for_all(
+        extrapolation_note(f"job {job.name!r}") for job in jobs if job.figures.get("extrapolated")
+    )
+    notes += _first_stands_for_all(
+        note for job in jobs for note in stranded_notes(f"job {job.name!r}", job.figures.get("stranded_gpus"))
+    )
     if not any(job.figures for job in jobs):
         notes += unused_compute_notes((*planner.cluster.faults, *timeline.faults))
     return notes

@@ -70,7 +70,7 @@ class Answer:
 
     `finding` is a list of sentences, of which the first `headline_sentences` lead everywhere. `data` is the
     JSON object and `rows` the CSV. A terminal shows the `short_tables`, by default the first of `tables`,
-    and cuts their last rows and the last `warnings` to fit one screen.
+    and to fit one screen cuts their last rows, and those `warnings` that are a `MinorNote`.
     The first of `charts` is the main one, and None stands for a chart that was not asked for.
     `clusters` has the main one first. `warnings` are about this run alone. The faults that all `clusters`
     share, the `timed_faults` and the `cost_of_faults` are told before the finding.

@@ -18,7 +18,7 @@ from rich.text import Text
 from rackfabric.base.errors import TERMINAL_WIDTH, printable
 from rackfabric.view.answer import Answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import counted, note_lines
+from rackfabric.view.words import MinorNote, counted, note_lines
 
 SCREEN_LINES = 36
 _LINES_AFTERWARDS = 1  # to say which files were written
@@ -114,10 +114,12 @@ def screen_text(answer: Answer, has_report: bool = False) -> str:
 
 
 def screen_warnings(answer: Answer) -> list[str]:
-    """Return the first warnings, as many as share a screen with the answer."""
-    warnings = list(dict.fromkeys(answer.warnings))
-    lines = accumulate(len(note_lines([text])) for text in warnings)
-    return warnings[: max(sum(so_far <= _MOST_NOTE_LINES for so_far in lines), 1)]
+    """Return the warnings, less the last minor ones if they would crowd the screen."""
+    major = dict.fromkeys(text for text in answer.warnings if not isinstance(text, MinorNote))
+    minor = [text for text in dict.fromkeys(answer.warnings) if text not in major]
+    room = _MOST_NOTE_LINES - len(note_lines(major))
+    lines = accumulate(len(note_lines([text])) for text in minor)
+    return [*major, *minor[: sum(so_far <= room for so_far in lines)]]
 
 
 def _opening(printer: _Printer, answer: Answer) -> list[str]:

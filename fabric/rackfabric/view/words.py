@@ -40,6 +40,10 @@ def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
     return separator.join(names[:most]) + more
 
 
+class MinorNote(str):
+    """A note that a full screen may leave to --details, since it changes no conclusion. No other is cut."""
+
+
 def note_lines(notes: Iterable[str], width: int = TERMINAL_WIDTH) -> list[str]:
     """Return notes as they are printed. A path or a flag is never split, so that it can be copied."""
     return [
