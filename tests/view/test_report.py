@@ -68,6 +68,26 @@ def test_the_report_holds_each_picture_and_lists_what_no_maker_has_published(sho
     assert assumptions == {setting: cells for setting, cells in every.items() if cells[1] != "published"}
 
 
+@pytest.mark.slow
+def test_a_report_lists_only_the_assumptions_that_its_answer_used(cli):
+    def assumed(*tables):
+        Path("small.toml").write_text("\n".join(["[cluster]", "rack.gpus = 4", *tables]))
+        assert cli("run", "small.toml", "--out", "out").status == 0
+        headings, *rows = table(Path("out/report.html").read_text(encoding="utf-8"), "helios")
+        listed = {row[headings.index("setting")] for row in rows}
+        return listed & {
+            "library.launch",
+            "scale_out.efficiency",
+            "library.dispatch_floor",
+            "gpu.kernel_launch",
+        }
+
+    job = '[[job]]\nsteps = [{ collective = "barrier" }]'
+    bench = '[[bench]]\ncollective = "moe-dispatch"\ntokens = 8\ncluster = { racks = 2 }'
+    assert assumed(job) == {"library.launch"}
+    assert assumed(job, bench) == {"library.launch", "scale_out.efficiency", "library.dispatch_floor"}
+
+
 def test_a_plot_carries_the_clusters_caveats(cli):
     assert cli(*DESCRIBE.split(), "--plot", "a.svg").status == 0
     assert "No Helios rack measurement is public" in Path("a.svg").read_text()

@@ -13,7 +13,7 @@ from rackfabric.base.options import BenchOptions, PlotOptions, declared_in, take
 from rackfabric.collectives.matrices import Algorithm, algorithm_name
 from rackfabric.collectives.names import COLLECTIVES, EXPERT_EXCHANGES
 from rackfabric.engine.planning.planner import Planner
-from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
+from rackfabric.questions.cluster_summary import Exercised, cluster_charts, summary_of, where
 from rackfabric.questions.curves import BenchResult, Curve, beside_healthy, beside_other_software, curves
 from rackfabric.questions.details import sweep_words
 from rackfabric.questions.details.run import RunDetails
@@ -177,6 +177,11 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
     side_by_side = list(map(sweep_words.side_by_side, sweep_words.by_kind(found))) if len(found) > 1 else None
     has_sweeps = any(len(curve.results) > 1 for curve in found)
     mapped = _mapped(found) if detail.files else []
+    exercised = Exercised(
+        kernels=False,
+        experts=any(result.collective in EXPERT_EXCHANGES for _, result in labelled),
+        scale_out=any(cluster.racks > 1 or cluster.faults for cluster in clusters),
+    )
     return Answer(
         title=title,
         finding=sweep_words.finding(found),
@@ -192,7 +197,7 @@ def bench_answer(found: Sequence[Curve], detail: Detail, title: str | None = Non
         charts=detail.build(charts),
         files=details(first).files() if detail.files else {},
         load_maps=[own for curve in mapped for own in details(curve).load_maps(is_timed=False)],
-        clusters=[summary_of(cluster, detail) for cluster in clusters],
+        clusters=[summary_of(cluster, detail, exercised.uses) for cluster in clusters],
         inputs={"sharing": first.planner.sharing, "tolerance": first.planner.tolerance},
         warnings=_notes(found, approximations),
         cost_of_faults=_cost_of_faults(found),

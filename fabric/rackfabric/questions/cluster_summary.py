@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ from rackfabric.questions.details.drawing import cluster_chart, pairs_chart
 from rackfabric.questions.what_if import faults_in_words
 from rackfabric.topology.cluster import Cluster
 from rackfabric.topology.presets import is_label
+from rackfabric.topology.settings import figure_kind
 from rackfabric.view.answer import ClusterSummary
 from rackfabric.view.chart import Chart
 from rackfabric.view.detail import Detail
@@ -77,8 +79,30 @@ def _cached(build: Callable[[Cluster], Chart], cluster: Cluster) -> Chart:
     return charts[build]
 
 
-def summary_of(cluster: Cluster, detail: Detail) -> ClusterSummary:
-    """Return an entry for `Answer.clusters`. It has the assumptions and inputs only with `detail.files`."""
+@dataclass(frozen=True)
+class Exercised:
+    """What an answer's work may use: a model's kernels, expert traffic, and the scale-out network."""
+
+    kernels: bool = True
+    experts: bool = True
+    scale_out: bool = True
+
+    def uses(self, key: str) -> bool:
+        """Tell whether a setting can matter. Of a GPU's figures, transfers feel only its memory's rates."""
+        if key.startswith("gpu."):
+            return self.kernels or figure_kind(key) == "rate"
+        is_of_experts = key.startswith(("library.expert_", "library.dispatch_", "library.combine_"))
+        is_of_scale_out = "scale_out" in key or "network" in key or key.startswith("halls.")
+        return (self.experts or not is_of_experts) and (self.scale_out or not is_of_scale_out)
+
+
+def summary_of(
+    cluster: Cluster, detail: Detail, uses: Callable[[str], bool] = lambda _: True
+) -> ClusterSummary:
+    """Return an entry for `Answer.clusters`. It has the assumptions and inputs only with `detail.files`.
+
+    The assumptions are the unpublished figures that the answer `uses`.
+    """
     name, software, caveats = cluster.name, cluster.settings.software, list(_caveats(cluster))
     faults = faults_in_words(cluster.faults)
     if not detail.files:
@@ -86,7 +110,7 @@ def summary_of(cluster: Cluster, detail: Detail) -> ClusterSummary:
     unpublished = [
         [setting_in_words(row["setting"]), *_cells(row)]
         for row in setting_rows(cluster)
-        if row["status"] != "published"
+        if row["status"] != "published" and uses(row["setting"])
     ]
     cited = " ".join(row[-1] for row in unpublished)
     return ClusterSummary(

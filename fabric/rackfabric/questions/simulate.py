@@ -12,13 +12,14 @@ from rackfabric.base.files.schema import validate
 from rackfabric.base.options import EngineOptions, PlotOptions, takes_options
 from rackfabric.base.progress import garbage_collection_paused
 from rackfabric.base.units import format_rate, format_size, format_time
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.engine.planning.bottleneck import Bottleneck
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.engine.simulation import run_jobs
 from rackfabric.jobs.job import Job
 from rackfabric.jobs.placed import place_jobs
-from rackfabric.jobs.tasks import PlacedJob
-from rackfabric.questions.cluster_summary import cluster_charts, summary_of, where
+from rackfabric.jobs.tasks import Collective, PlacedJob
+from rackfabric.questions.cluster_summary import Exercised, cluster_charts, summary_of, where
 from rackfabric.questions.details.run import RunDetails
 from rackfabric.questions.gains import why_faults_help
 from rackfabric.questions.job_results import (
@@ -123,7 +124,7 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
         charts=detail.build(details.charts() | cluster_charts(cluster)),
         files=details.files(),
         load_maps=details.load_maps(),
-        clusters=[summary_of(cluster, detail)],
+        clusters=[summary_of(cluster, detail, _exercised(simulated).uses)],
         warnings=jobs_notes(simulated, approximations),
         timed_faults=faults_in_words(simulated.timeline.faults),
         cost_of_faults=_cost_of_faults(simulated),
@@ -133,6 +134,16 @@ def jobs_answer(simulated: SimulatedJobs, title: str, detail: Detail) -> Answer:
 def _name(job: JobResult | PlacedJob) -> str:
     """Return a job's name for a sentence. Tables have it whole."""
     return shortened(job.name, _LONGEST_NAME)
+
+
+def _exercised(simulated: SimulatedJobs) -> Exercised:
+    """A job has `figures` if it runs a workload. A fault can send traffic inside a rack over scale-out."""
+    timeline, cluster = simulated.timeline, simulated.planner.cluster
+    kernels = any(job.figures for job in simulated.results)
+    works = (task.task.work for job in timeline.jobs for task in job.tasks)
+    experts = kernels or any(isinstance(work, Collective) and work.name in EXPERT_EXCHANGES for work in works)
+    scale_out = cluster.racks > 1 or bool(cluster.faults or timeline.faults or cluster.settings.storage)
+    return Exercised(kernels, experts, scale_out)
 
 
 def _finding(simulated: SimulatedJobs) -> list[str]:

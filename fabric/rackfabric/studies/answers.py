@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -330,11 +331,8 @@ def cluster_summaries(
         cluster = scenario.build_cluster()
         figures = dict(cluster.topology.figures)
         figures |= {key: mark for key in varied_settings(varied) if key in figures}
-        summary = summary_of(replace(cluster, topology=replace(cluster.topology, figures=figures)), detail)
-        if table := summary.assumptions:
-            column = table.columns.index("setting")
-            used = [row for row in table.rows if uses_setting(scenario, row[column])]
-            summary = replace(summary, assumptions=replace(table, rows=used))
+        marked = replace(cluster, topology=replace(cluster.topology, figures=figures))
+        summary = summary_of(marked, detail, partial(uses_setting, scenario))
         summaries.append(replace(summary, faults={}) if varies_faults else summary)
     return summaries
 

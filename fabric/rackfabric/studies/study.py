@@ -10,11 +10,13 @@ from rackfabric.base import progress
 from rackfabric.base.errors import InputError, choose, folded, located
 from rackfabric.base.files.schema import validate
 from rackfabric.base.options import PricedStudyOptions, pick
+from rackfabric.collectives.names import EXPERT_EXCHANGES
 from rackfabric.cost.materials import Bill, Inventory, bill_for, ownership_cost, token_figures
 from rackfabric.cost.prices import PriceSource, read_prices
 from rackfabric.cost.shares import idle_cost
 from rackfabric.engine.job_band import weighted_sum
 from rackfabric.library.band import Errors
+from rackfabric.questions.cluster_summary import Exercised
 from rackfabric.questions.queue.figures import cost_per_gpu_hour
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
@@ -39,7 +41,6 @@ from rackfabric.studies.measure import QUEUE, Measurement
 from rackfabric.studies.planning.targets import GPU_HOUR_COST, read_plan, sign_of
 from rackfabric.studies.ratios import price_errors
 from rackfabric.studies.runner import Runner
-from rackfabric.topology.settings import figure_kind
 from rackfabric.view.table import Row
 from rackfabric.workloads.queue.rates import ResilienceTable
 
@@ -218,12 +219,12 @@ def has_traffic(scenario: Scenario) -> bool:
 
 
 def uses_setting(scenario: Scenario, key: str) -> bool:
-    """Tell whether a setting can matter. Of a GPU's figures, transfers feel only the rates of its memory."""
     if scenario.queue:  # Its shipped templates run models.
         return has_traffic(scenario) or key.partition(".")[0] not in ("gpu", "library")
-    if key.partition(".")[0] != "gpu" or figure_kind(key) == "rate":
-        return True
-    return any(job.steps is None for job in scenario.jobs)
+    kernels = any(job.steps is None for job in scenario.jobs)
+    patterns = [step.pattern for job in scenario.jobs for step in job.steps or ()]
+    named = {*patterns, *(bench.collective for bench in scenario.benches)}
+    return Exercised(kernels, experts=kernels or not named.isdisjoint(EXPERT_EXCHANGES)).uses(key)
 
 
 def _check_varied_topologies(scenario: Scenario, axes: Sequence[GridAxis]) -> None:

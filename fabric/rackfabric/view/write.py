@@ -30,7 +30,8 @@ def write_folder(answer: Answer, folder: Path, command: str) -> Path:
 def _write_files(answer: Answer, folder: Path, command: str) -> None:
     from rackfabric.view.report.page import report_html
 
-    clusters = [cluster.inputs for cluster in answer.clusters]
+    listed = [cluster.inputs for cluster in answer.clusters]
+    clusters = [own for number, own in enumerate(listed) if own not in listed[:number]]
     inputs = {**version_keys(), "command": command, **answer.inputs, "clusters": clusters}
     write_text(folder / "results.json", json_text(answer.json()))
     write_text(folder / "results.csv", csv_text(answer.rows))

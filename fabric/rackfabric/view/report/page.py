@@ -3,6 +3,7 @@
 import gzip
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
@@ -122,9 +123,13 @@ def _plots(answer: Answer, pictures: Mapping[str, bytes]) -> Iterator[_PagePlot]
 
 def _assumptions(answer: Answer) -> Iterator[tuple[Table, Sequence[str]]]:
     """Yield each topology's unpublished figures with the sources that they cite, and then the rest."""
-    seen: set[str] = set()
-    for cluster in answer.clusters:
-        if cluster.name not in seen and cluster.assumptions and cluster.assumptions.rows:
-            yield cluster.assumptions, cluster.sources
-        seen.add(cluster.name)
+    for name in dict.fromkeys(cluster.name for cluster in answer.clusters):
+        # Jobs and benches may each use other figures of one topology.
+        own = [cluster for cluster in answer.clusters if cluster.name == name]
+        if tables := [cluster.assumptions for cluster in own if cluster.assumptions]:
+            rows: dict[str, Sequence[str]] = {}
+            for row in (row for table in tables for row in table.rows):
+                rows.setdefault(row[0], row)
+            sources = dict.fromkeys(source for cluster in own for source in cluster.sources)
+            yield replace(tables[0], rows=list(rows.values())), list(sources)
     yield from ((table, []) for table in answer.assumptions)
