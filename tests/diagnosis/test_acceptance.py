@@ -192,8 +192,28 @@ def test_the_script_runs_every_test_under_slurm_and_its_logs_pass(tmp_path):
     (tmp_path / "acceptance.sh").write_text(stopped)
     variables = {"PATH": f"{tmp_path / 'my tools'}:{os.environ['PATH']}", "LAUNCHER": "srun"}
     subprocess.run(["bash", "acceptance.sh", "hosts", "some"], cwd=tmp_path, env=variables, check=True)
-    [why] = rackfabric.compare(tmp_path / "some", "h100", settings=SMALL).unread
-    assert "has not ended" in why
+    missing = rackfabric.compare(tmp_path / "some", "h100", settings=SMALL).missing
+    assert missing == ["whole-all-reduce.0", "whole-all-to-all.0"]
+
+
+@needs_bash
+@pytest.mark.slow
+def test_a_part_of_the_sheets_logs_does_not_pass_but_can_be_calibrated_on(tmp_path):
+    logs = run_script(tmp_path, "mpirun")
+    whole = tmp_path / "joined.log"
+    whole.write_text("".join(log.read_text() for log in logs.iterdir()))
+    assert rackfabric.compare(whole, "h100", settings=SMALL).passed
+    others = len(list(logs.iterdir())) - 1
+    (logs / "rails.1.log").rename(tmp_path / "renamed.log")
+    for judge in (rackfabric.compare, rackfabric.diagnose):
+        result = judge(logs, "h100", settings=SMALL)
+        assert (result.passed, result.missing) == (None, ["rails.1"])
+        assert "1 log of the acceptance sheet missing" in result.answer.headline
+        assert "rails.1" in result.answer.warnings[0]
+        assert judge([logs, tmp_path / "renamed.log"], "h100", settings=SMALL).passed
+        alone = judge(tmp_path / "renamed.log", "h100", settings=SMALL)
+        assert (alone.passed, len(alone.missing)) == (None, others)
+    assert rackfabric.calibrate(logs / "scale-up-all-reduce.0.log", "h100", settings=SMALL).after.passed
 
 
 @needs_bash

@@ -150,7 +150,8 @@ def _fittable(evidence: Evidence) -> Evidence:
     if (count := len(evidence.sweeps)) > limits.MAX_CALIBRATED_SWEEPS:
         raise InputError(f"{count:,} sweeps; the limit is {limits.MAX_CALIBRATED_SWEEPS}. Give fewer.")
     # The rows that a run printed before it failed are still a sweep.
-    return replace(evidence, failed=[], left_out=[*failures, *evidence.left_out])
+    # A fit needs no whole sheet: it may well be to the part of the cluster that is trusted.
+    return replace(evidence, failed=[], missing=[], left_out=[*failures, *evidence.left_out])
 
 
 def _new_values(changes: list[Change]) -> dict[str, float | str]:

@@ -25,13 +25,14 @@ from rackfabric.calibration.verdicts import (
     sweep_in_words,
     with_send_recv_excused,
 )
+from rackfabric.formats.hostlist import compress_hosts
 from rackfabric.questions.cluster_summary import summary_of
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer
 from rackfabric.view.detail import Detail
 from rackfabric.view.result import with_answer
 from rackfabric.view.table import Table
-from rackfabric.view.words import MinorNote, counted, first_few
+from rackfabric.view.words import MinorNote, counted, first_few, shortened
 
 # These fill every NIC of their hosts both ways at once.
 _FILLING_NICS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
@@ -108,7 +109,8 @@ def compare_evidence(evidence: Evidence, fleet: Fleet, racks: int | None, detail
     ]
     if not (sweeps or failed):
         raise InputError(unread[0])
-    comparison = Comparison([with_send_recv_excused(sweep, filling) for sweep in sweeps], failed, unread)
+    sweeps = [with_send_recv_excused(sweep, filling) for sweep in sweeps]
+    comparison = Comparison(sweeps, failed, unread, evidence.missing)
     return with_answer(comparison, _answer(comparison, clusters, detail, fleet.notes, evidence.left_out))
 
 
@@ -137,13 +139,14 @@ def _answer(
             "points": rows,
             "failed_runs": list(map(asdict, comparison.failed_runs)),
             "unread": comparison.unread,
+            "missing": comparison.missing,
         },
         rows=rows,
         tables=[*leading, *(table for table in others if table.rows)],
         short_tables=leading or None,
         charts=comparison_charts(sweeps),
         clusters=[summary_of(cluster, detail) for cluster in clusters.values()],
-        warnings=[*left_out_notes(left_out), *notes, *_notes(comparison.sweeps)],
+        warnings=[*left_out_notes(left_out, comparison.missing), *notes, *_notes(comparison.sweeps)],
     )
 
 
@@ -177,8 +180,8 @@ def _sentences(comparison: Comparison) -> list[str]:
     slow_sweeps = [sweep for sweep in sweeps if sweep.falls_short]
     if not slow_sweeps:
         who = "The sweeps that finished keep" if failures else "The cluster keeps"
-        if comparison.unread and not failures:
-            sentences.append(unread_sentence(comparison.unread))
+        if (comparison.unread or comparison.missing) and not failures:
+            sentences.append(no_verdict_sentence(comparison.unread, comparison.missing))
             who = "The others keep"
         sentences.append(f"{who} up with the prediction.")
         if advising := sum(any(verdict.advises for verdict in sweep.verdicts) for sweep in sweeps):
@@ -232,13 +235,19 @@ def wrong_cluster_sentences(comparison: Comparison) -> list[str]:
     return []
 
 
-def unread_sentence(unread: Sequence[str]) -> str:
-    return f"There is no verdict on the cluster, with {counted(len(unread), 'log')} left out."
+def no_verdict_sentence(unread: Sequence[str], missing: Sequence[str]) -> str:
+    gaps = [f"{counted(len(missing), 'log')} of the acceptance sheet missing"] if missing else []
+    gaps += [f"{counted(len(unread), 'log')} left out"] if unread else []
+    return f"There is no verdict on the cluster, with {' and '.join(gaps)}."
 
 
-def left_out_notes(reasons: Sequence[str]) -> list[str]:
+def left_out_notes(reasons: Sequence[str], missing: Sequence[str] = ()) -> list[str]:
     more = f" The table of what was left out has {len(reasons) - 1:,} more." if len(reasons) > 1 else ""
-    return [f"Left out: {reasons[0]}{more}"] if reasons else []
+    notes = [f"Left out: {reasons[0]}{more}"] if reasons else []
+    if missing:
+        names = shortened(compress_hosts(missing).replace("],", "], "), 200)
+        notes.append(f"The sheet's logs {names} are missing. Give them too, or run the script again.")
+    return notes
 
 
 def _notes(sweeps: Sequence[ComparedSweep]) -> list[str]:

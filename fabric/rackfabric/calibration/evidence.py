@@ -17,7 +17,7 @@ from rackfabric.formats.hostlist import expand_hosts, natural_order
 from rackfabric.formats.logs import FailedRun, Participants, Sweep, log_text, parse_log
 from rackfabric.formats.logs.perftest import PerftestRun, parse_perftest
 from rackfabric.formats.logs.run import COLLECTIVES, LoggedGpu, collective_of
-from rackfabric.formats.logs.stamp import RUN_MARK, UNFINISHED_MARK
+from rackfabric.formats.logs.stamp import RUN_MARK, SheetTally
 from rackfabric.view.words import counted
 
 Logs = str | Path | Iterable[str | Path]
@@ -39,6 +39,7 @@ class Evidence:
     """All the runs in the files at `paths`.
 
     `unread` says why a whole file could not be used, and `left_out` why a run in another file could not.
+    `missing` names the runs of the acceptance sheet that have no log, if some others have one.
     """
 
     sweeps: list[Sweep] = field(default_factory=list)
@@ -47,6 +48,7 @@ class Evidence:
     unread: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
 
     @property
     def participants(self) -> list[Participants]:
@@ -58,14 +60,14 @@ def read_evidence(
 ) -> Evidence:
     """Read every file. One that cannot be read is listed, unless that leaves nothing."""
     paths = list(_files(logs))
-    evidence, rows = Evidence(paths=paths), 0
+    evidence, rows, tally = Evidence(paths=paths), 0, SheetTally()
     for done, path in enumerate(paths):
         progress.report("reading logs", done, len(paths))
         before = len(evidence.sweeps)
         try:
             text = log_text(path)
-            if text.startswith(UNFINISHED_MARK):
-                raise InputError(f"{path}: the acceptance script has not ended, so some tests have no log.")
+            with located(str(path)):
+                tally.read(text)
             if perftests := parse_perftest(text, path):
                 evidence.perftests += perftests
             elif table := _table(text, path):
@@ -82,6 +84,7 @@ def read_evidence(
             raise InputError(f"{path}: the logs have over {limits.MAX_TABLE_ROWS:,} rows. Give fewer.")
     if not (evidence.sweeps or evidence.failed or evidence.perftests):
         raise InputError(next(iter(evidence.unread), "give at least one log of nccl-tests or rccl-tests."))
+    evidence.missing = tally.missing
     return evidence
 
 

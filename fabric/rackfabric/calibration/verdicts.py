@@ -115,12 +115,14 @@ class Comparison(Result):
     """The cluster has `passed` if no run failed, and no sweep is too slow or faster than the links allow.
 
     Short of a failure, `passed` is None if some log has no verdict: its GPU is unknown and no topology was
-    given, or it is one of the `unread`, each of which says why.
+    given, or it is one of the `unread`, each of which says why. It is also None if the logs are of the
+    acceptance sheet, and those of the runs named in `missing` are not among them.
     """
 
     sweeps: list[ComparedSweep]
     failed_runs: list[RunFailure]
     unread: list[str]
+    missing: list[str]
 
     @property
     def points(self) -> list[ComparedPoint]:
@@ -138,7 +140,8 @@ class Comparison(Result):
     def passed(self) -> bool | None:
         if self.failed_runs or any(sweep.beats_the_links or sweep.falls_short for sweep in self.sweeps):
             return False
-        return None if self.unread or any(sweep.by_default for sweep in self.sweeps) else True
+        is_partial = self.unread or self.missing or any(sweep.by_default for sweep in self.sweeps)
+        return None if is_partial else True
 
 
 def compared_sweep(sweep: MeasuredSweep, prediction: Prediction, hosts: list[str]) -> ComparedSweep:

@@ -99,6 +99,7 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         tests=list(_judged(inquiry)),
         failed_runs=[RunFailure(t.source, t.hosts, t.name, t.failure) for t in tests if t.failure],
         unread=evidence.unread,
+        missing=evidence.missing,
     )
     if not fleet.tiers and any(suspect.degrade for suspect in suspects) and (tiers := fleet.modelled_tiers):
         size_flag = "--nodes" if tiers.cluster.settings.domain_noun == "server" else "--racks"

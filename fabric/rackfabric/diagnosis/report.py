@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rackfabric.base.units import format_size
-from rackfabric.calibration.compare import failures_table, left_out_notes, left_out_table, unread_sentence
+from rackfabric.calibration.compare import failures_table, left_out_notes, left_out_table, no_verdict_sentence
 from rackfabric.calibration.log_charts import RatedTest, shares_chart
 from rackfabric.calibration.verdicts import RunFailure, collective_in_words, hosts_in_words
 from rackfabric.diagnosis.next_tests import NextTest
@@ -46,21 +46,25 @@ class JudgedTest:
 
 @dataclass(frozen=True)
 class Diagnosis(Result):
-    """The `suspects` come likeliest first. `unread` says why each file that was not judged was left out."""
+    """The `suspects` come likeliest first. `unread` says why each file that was not judged was left out.
+
+    `missing` names the runs of the acceptance sheet that have no log.
+    """
 
     suspects: list[Suspect]
     next_tests: list[NextTest]
     tests: list[JudgedTest]
     failed_runs: list[RunFailure]
     unread: list[str]
+    missing: list[str]
 
     @property
     def passed(self) -> bool | None:
-        """Short of a fault, None if no test has a verdict, or a log is `unread`."""
+        """Short of a fault, None if no test has a verdict, or a log is `unread` or `missing`."""
         verdicts = {test.verdict for test in self.tests} - {None}
         if self.suspects or verdicts - {"ok"}:
             return False
-        return True if verdicts and not self.unread else None
+        return True if verdicts and not (self.unread or self.missing) else None
 
     @property
     def rows(self) -> list[Row]:
@@ -88,6 +92,7 @@ def diagnosis_answer(
             "next_tests": list(map(asdict, diagnosis.next_tests)),
             "failed_runs": list(map(asdict, diagnosis.failed_runs)),
             "unread": diagnosis.unread,
+            "missing": diagnosis.missing,
             "tests": [dict(vars(test)) for test in diagnosis.tests],
         },
         rows=diagnosis.rows,
@@ -96,7 +101,7 @@ def diagnosis_answer(
         charts={name: chart for name, chart in charts.items() if chart},
         clusters=clusters,
         load_maps=maps,
-        warnings=[*left_out_notes(left_out), *dict.fromkeys(notes)],
+        warnings=[*left_out_notes(left_out, diagnosis.missing), *dict.fromkeys(notes)],
     )
 
 
@@ -126,7 +131,7 @@ def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
     if not any(test.verdict for test in tests) and not suspects:
         yield "There is no verdict: no test has a peer or a prediction to be held against. Give -t."
     elif diagnosis.passed is None:
-        yield f"{unread_sentence(diagnosis.unread)} The others show no fault."
+        yield f"{no_verdict_sentence(diagnosis.unread, diagnosis.missing)} The others show no fault."
     elif diagnosis.passed:
         model = " and the model" if any(test.expected_busbw_bytes_per_s for test in tests) else ""
         unjudged = sum(test.verdict is None for test in tests)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rackfabric.calibration.tiers import Tiers
 from rackfabric.diagnosis.commands import ON_DEVICE, arguments, program_of, repeating
 from rackfabric.diagnosis.rounds import Round
-from rackfabric.formats.logs.stamp import EXIT_MARK, RUN_MARK, UNFINISHED_MARK
+from rackfabric.formats.logs.stamp import EXIT_MARK, RUN_MARK, SHEET_MARK, run_names
 
 _USAGE = """#!/usr/bin/env bash
 # Runs the acceptance tests, and saves a log of each run.
@@ -40,7 +40,6 @@ command -v "$launcher" > /dev/null || fail "$launcher is not on the PATH."
 read -ra flags <<< "${LAUNCH_FLAGS:-}"
 logs=${2:-logs-$(date +%Y%m%d-%H%M%S)}
 mkdir -- "$logs" || fail "name a new folder for the logs."
-printf '%s\n' "$unfinished_mark" > "$logs/unfinished.txt"
 scratch=$(mktemp -d)
 trap 'rm -rf -- "$scratch"' EXIT
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
@@ -52,6 +51,7 @@ launch() {
   for gpu in "${gpus[@]}"; do ranks+=("${hosts[host_of_gpu[gpu]]}"); done
   printf '%s\n' "${ranks[@]}" > "$scratch/$name"
   (IFS=,; printf '%s\n' "$run_mark $program racks=$racks gpus=${gpus[*]} hosts=${ranks[*]}")
+  printf '%s\n' "$sheet_mark run=$name rounds=$rounds"
   (( split == 1 )) || export NCCL_TESTS_SPLIT="MOD $split"
   for variable in "${!NCCL_@}"; do printf 'export %s=%s\n' "$variable" "'${!variable}'"; done
   if [[ $launcher == srun ]]; then
@@ -96,7 +96,8 @@ def script_text(
         "host_count": len(tiers.hosts),
         "run_mark": RUN_MARK,
         "exit_mark": EXIT_MARK,
-        "unfinished_mark": UNFINISHED_MARK,
+        "sheet_mark": SHEET_MARK,
+        "rounds": ",".join(f"{one.name}:{len(one.runs)}" for one in rounds),
         "on_device": ON_DEVICE,
         "cluster_flags": shlex.join(flags),
     }
@@ -108,9 +109,8 @@ def script_text(
     for one in rounds:
         program = [program_of(one.collective), *arguments(one.size_bytes, one.split)]
         lines.append(shlex.join(["round", one.stage, *program]))
-        for number, gpus in enumerate(one.runs):
+        for name, gpus in zip(run_names(one.name, len(one.runs)), one.runs, strict=True):
             lists = repeating(tiers.hosts.slot[gpus].tolist()), gpus.tolist()
-            name = f"{one.name}.{number:0{len(str(len(one.runs) - 1))}d}"
             lines.append(shlex.join(["run", name, str(one.split), *(" ".join(map(str, n)) for n in lists)]))
     ending = r"""printf 'Now run: rackfabric diagnose %q %s\n' "$logs" "$cluster_flags" """.strip()
-    return "\n".join([_USAGE, *lines, "wait", 'rm -- "$logs/unfinished.txt"', ending, ""])
+    return "\n".join([_USAGE, *lines, "wait", ending, ""])

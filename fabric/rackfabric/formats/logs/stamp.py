@@ -11,8 +11,9 @@ from rackfabric.base.errors import InputError
 from rackfabric.base.units import parse_numbers
 
 RUN_MARK, EXIT_MARK = "# rackfabric run:", "# rackfabric exit status:"
-# It starts a file that lies among the logs until the script ends, so that a part never passes for the whole.
-UNFINISHED_MARK = "# rackfabric: the acceptance tests have not ended"
+# Each log names its run and counts those of every round, so that a part never passes for the whole.
+SHEET_MARK = "# rackfabric sheet:"
+_SHEET = re.compile(rf"{SHEET_MARK} run=([\w.-]{{1,100}}) rounds=((?:[\w-]{{1,80}}:[0-9]{{1,6}},?)++)")
 _RUN = re.compile(rf"{RUN_MARK} (\w{{1,40}}) racks=([1-9][0-9]{{0,5}}) gpus=([0-9,:-]+) hosts=(.*)")
 _EXIT = re.compile(rf"{EXIT_MARK} ([0-9]{{1,3}})")
 
@@ -34,6 +35,33 @@ def parse_stamp(line: str) -> Stamp | None:
     if len(gpus) != len(hosts):
         raise InputError(f"the line lists {len(gpus):,} GPUs and {len(hosts):,} hosts. Was it edited?")
     return Stamp(match[1], int(match[2]), tuple(gpus), tuple(hosts))
+
+
+def run_names(round_name: str, runs: int) -> list[str]:
+    """Return the names of a round's runs, which are also those of their logs."""
+    return [f"{round_name}.{number:0{len(str(runs - 1))}d}" for number in range(runs)]
+
+
+class SheetTally:
+    """Tells which runs of the acceptance sheet are in none of the logs."""
+
+    def __init__(self) -> None:
+        self._absent: dict[str, dict[str, None]] = {}  # by a sheet's list of rounds
+
+    def read(self, text: str) -> None:
+        for name, listed in _SHEET.findall(text):
+            if listed not in self._absent:
+                rounds = [(own, int(runs)) for own, runs in re.findall(r"([\w-]+):([0-9]+)", listed)]
+                if sum(runs for _, runs in rounds) + len(self.missing) > limits.MAX_LISTED_NUMBERS:
+                    raise InputError(
+                        f"its sheet has over {limits.MAX_LISTED_NUMBERS:,} runs. Was the log edited?"
+                    )
+                self._absent[listed] = dict.fromkeys(run for one in rounds for run in run_names(*one))
+            self._absent[listed].pop(name, None)
+
+    @property
+    def missing(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._absent.values() for name in names))
 
 
 def parse_exit_status(line: str) -> int:
