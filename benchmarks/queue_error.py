@@ -80,8 +80,8 @@ def alike() -> None:
     for name, settings in (("3 NICs, 1:1", {}), ("1 NIC, 7:1", thin)):
         results = []
         for THRESHOLDS.queued_placements in (0, 10**6):
-            cluster = {"racks": 32, **settings}
-            results.append(rackfabric.queue("kalos", cluster=cluster, duration="2 days", failures="none"))
+            scenario = {"cluster": {"racks": 32, **settings}, "queue": {"trace": "kalos"}}
+            results.append(rackfabric.queue(scenario, duration="2 days", failures="none"))
         print(name, *(f"{r.figures['slowdown_mean']:.3f} (p99 {r.slowdown_p99:.3f})" for r in results))
 
 

@@ -77,7 +77,7 @@ def queue(
     """Run many tenants' jobs for weeks: waits, slowdowns and cost.
 
     A plain trace is a CSV with submit_s, gpus and duration_s, and perhaps id, limit_s and segment. A duration
-    is the job's time alone and well placed.
+    is the job's time alone and well placed, on the cluster as it is before --set.
 
     \b
     Examples:
@@ -87,9 +87,7 @@ def queue(
     from rackfabric.questions.queue import queue_scenario, queue_with_answer, with_queue_options
 
     changes = scenario_changes(topology, cluster)
-    scenario = with_queue_options(
-        queue_scenario(trace).marked_as_changed(changes).with_cluster(changes), options
-    )
+    scenario = with_queue_options(queue_scenario(trace).marked_as_changed(changes), changes, options)
     if scenario.study:
         table = next(iter(scenario.study))
         raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use `rackfabric run`.")

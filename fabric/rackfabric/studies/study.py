@@ -18,6 +18,7 @@ from rackfabric.engine.job_band import weighted_sum
 from rackfabric.library.band import Errors
 from rackfabric.questions.cluster_summary import Exercised
 from rackfabric.questions.queue.figures import cost_per_gpu_hour
+from rackfabric.questions.scenario.queue import with_recorded_cluster
 from rackfabric.questions.scenario.source import (
     ClusterChoice,
     Entries,
@@ -69,7 +70,8 @@ def open_scenario(
 
     `prices` is relative to the working folder. A study takes it in `Study` instead.
     """
-    scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
+    scenario = read_scenario(source).marked_as_changed(changes)
+    scenario = overridden(with_recorded_cluster(scenario, changes), changes)
     if prices is None or scenario.study:
         return scenario
     return scenario.with_heading(prices=str(Path(prices).resolve()))
@@ -101,9 +103,7 @@ class Study:
             plots = [choose("plot", name, known) for name in scenario.heading.plots]
         if self.has_queue and self.kind == "resilience":
             raise InputError(f"{scenario.origin}: a [queue] meets its own failures. Use `queue`, or `sweep`.")
-        if self.has_queue and "recorded_on" not in scenario.entries["queue"][0].written:
-            # Every design must do the same work: that which the trace's jobs do on the study's own cluster.
-            scenario = scenario.with_value(("queue", 0, "recorded_on"), scenario.cluster.written())
+        scenario = with_recorded_cluster(scenario)
 
         self.axes = read_axes(scenario)
         _check_varied_topologies(scenario, self.axes)

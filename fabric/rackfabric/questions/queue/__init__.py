@@ -18,6 +18,7 @@ from rackfabric.questions.cluster_summary import summary_of, where
 from rackfabric.questions.queue.charts import occupancy_chart, slowdowns_chart, waits_chart
 from rackfabric.questions.queue.figures import QueueFigures, cost_per_gpu_hour, pace_in_words, sizes_in_words
 from rackfabric.questions.queue.simulate import QueueRun, run_queue
+from rackfabric.questions.scenario.queue import with_recorded_cluster
 from rackfabric.questions.scenario.source import ClusterChoice, Scenario, ScenarioSource, read_scenario
 from rackfabric.topology.cluster import Cluster
 from rackfabric.view.answer import Answer, KeyFigure
@@ -88,7 +89,8 @@ def queue(
     trace
         A file of jobs, the mix "kalos", or a scenario with a `[queue]`, whose keys the options replace.
     cluster
-        A `Cluster` to run it on, or changes to keys of `[cluster]`, as `{"racks": 32}`.
+        A `Cluster` to run it on, or changes to keys of `[cluster]`, as `{"racks": 32}`. Like `--set`, a
+        changed setting does not change the cluster on which the trace's durations hold.
     **options
         `policy`, `placement`, `segment`, `load`, `duration`, `traffic`, `failures`, `time_format`, `prices`.
 
@@ -98,7 +100,7 @@ def queue(
     >>> result.slowdown_p99
     1.0
     """
-    scenario = with_queue_options(queue_scenario(trace).with_cluster(cluster), options)
+    scenario = with_queue_options(queue_scenario(trace), cluster, options)
     if scenario.study:
         table = next(iter(scenario.study))
         raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use sweep or plan.")
@@ -118,7 +120,11 @@ def queue_scenario(source: ScenarioSource) -> Scenario:
     return scenario
 
 
-def with_queue_options(scenario: Scenario, options: Mapping[str, Any]) -> Scenario:
+def with_queue_options(
+    scenario: Scenario, changes: ClusterChoice | None, options: Mapping[str, Any]
+) -> Scenario:
+    """Return the scenario with this run's `changes` to its cluster and `options` for its queue."""
+    scenario = with_recorded_cluster(scenario, changes).with_cluster(changes)
     given = {key: value for key, value in pick(QueueOptions, options).items() if value is not None}
     for key, value in given.items():
         scenario = scenario.with_value(("queue", 0, key), value)
@@ -253,7 +259,7 @@ def _notes_on_the_end(overall: Row) -> list[str]:
 
 
 def queue_notes(run: QueueRun) -> list[str]:
-    notes = []
+    notes = [f"The jobs' durations hold on {run.recorded_on}."] if run.recorded_on else []
     if run.uses_shipped_templates:
         notes.append(
             "Jobs of a size that no [[job]] table covers run assumed work: fine-tunes, dense and expert "

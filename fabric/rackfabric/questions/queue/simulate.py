@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from rackfabric.base.units import parse_number, parse_time, quoted
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.jobs.trace import JobMix, JobTrace
 from rackfabric.jobs.allocator import Allocator
+from rackfabric.questions.cluster_summary import where
 from rackfabric.questions.scenario.jobs import build_jobs
 from rackfabric.questions.scenario.queue import as_recorded, read_queue_jobs
 from rackfabric.questions.scenario.source import Scenario
 from rackfabric.topology.cluster import Cluster
+from rackfabric.view.words import first_few
 from rackfabric.workloads.queue import mix
 from rackfabric.workloads.queue.checkpoints import give_checkpoints
 from rackfabric.workloads.queue.clock import Clock, Failure, History
@@ -33,6 +36,7 @@ from rackfabric.workloads.queue.timings import ReferenceTimings, Timings, can_ti
 
 # A bare number over 5 is more likely a percentage that lacks its sign.
 _MOST_LOAD, _MOST_BARE_LOAD = 100, 5
+_MOST_SETTINGS_NAMED = 3
 
 
 class UnfitJob(NamedTuple):
@@ -47,7 +51,8 @@ class UnfitJob(NamedTuple):
 class QueueRun:
     """A queue that has emptied. `ids` and `templates` go with the `tenants`, which all ran.
 
-    `resilience` is the table that the jobs' checkpoints followed, if they wrote any.
+    `resilience` is the table that the jobs' checkpoints followed, if they wrote any. `recorded_on` names
+    the cluster on which their durations hold, if they have traffic.
     """
 
     cluster: Cluster
@@ -61,6 +66,7 @@ class QueueRun:
     approximations: Sequence[Approximation]
     uses_shipped_templates: bool
     gain_by_placement: str | None
+    recorded_on: str | None
 
 
 def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
@@ -77,11 +83,13 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         columns = (trace.gpus, trace.segment, trace.limit_s, trace.submit_s, trace.duration_s)  # as in Tenant
         tenants = [Tenant(n, *job) for n, job in enumerate(zip(*(c.tolist() for c in columns), strict=True))]
 
-        crowd, own = None, None
+        crowd, own, recorded_on = None, None, None
         if options["traffic"] != "none":
             own = Timings(planner, exact=can_time_each(tenants, allocator))
             templates = Templates(build_jobs(scenario), cluster.gpus)
-            crowd = Crowd(allocator, tenants, templates, own, _reference(scenario, own))
+            reference = _reference(scenario, own)
+            crowd = Crowd(allocator, tenants, templates, own, reference)
+            recorded_on = _recorded_in_words(scenario, reference(1).cluster)
         by_default = scenario.failure_rates is not None or (isinstance(source, JobMix) and crowd is not None)
         fails = options["failures"] == "random" if options["failures"] else by_default
         with located("resilience"):
@@ -93,7 +101,18 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
     is_assumed = any(template.is_shipped for template in crowd.template_of.values()) if crowd else False
     gain = crowd.gain_by_placement() if crowd else None
     return QueueRun(
-        cluster, trace.ids, tenants, names, never_fit, history, table, fails, used, is_assumed, gain
+        cluster,
+        trace.ids,
+        tenants,
+        names,
+        never_fit,
+        history,
+        table,
+        fails,
+        used,
+        is_assumed,
+        gain,
+        recorded_on,
     )
 
 
@@ -184,6 +203,16 @@ def _load(given: Any) -> float | None:
     return load
 
 
+def _recorded_in_words(scenario: Scenario, recorded: Cluster) -> str:
+    spec = as_recorded(scenario).cluster
+    settings = [f"{key}={value}" for key, value in spec.settings.items() if key != "racks"]
+    if settings:
+        return f"{where(recorded)} with {first_few(settings, _MOST_SETTINGS_NAMED)}"
+    # A `Cluster` carries its changed settings inside its topology.
+    is_named = isinstance(spec.options.topology, str | Path)
+    return f"{where(recorded)}, {'with no setting changed' if is_named else 'as it was given'}"
+
+
 def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
     """Return the timings for which a trace's durations hold: those on the cluster that it was recorded on.
 
@@ -195,7 +224,8 @@ def _reference(scenario: Scenario, own: Timings) -> ReferenceTimings:
 
     @cache
     def on(racks: int | None) -> Timings:
-        cluster = recorded.with_cluster({"racks": racks} if racks else None).build_cluster()
+        with located("where the jobs' durations hold (`recorded_on` in [queue])"):
+            cluster = recorded.with_cluster({"racks": racks} if racks else None).build_cluster()
         return Timings(Planner(cluster, own.planner.sharing, own.planner.tolerance), exact=True)
 
     def for_size(gpus: int) -> Timings:

@@ -1,0 +1,63 @@
+"""One design of a queue has one answer, whether an option or `[vary]` makes it.
+
+A step computes for 8 ms and sends 1.8 GB between two servers, in 18 ms with one NIC and 6 ms with three.
+So a job that lasts 140 s on three NICs takes 260 s on one.
+"""
+
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from rackfabric import load_cluster, plan, queue, sweep
+
+NICS = "scale_out.nics_per_gpu"
+TOPOLOGY = """
+rack.gpus = 4
+scale_up = { switches = 1, links_per_switch = 1, link_rate = "1 TB/s" }
+scale_out = { nic_rate = "100 GB/s", nics_per_gpu = 3 }
+routing.relay = "never"
+"""
+CLUSTER = 'cluster = { topology = "own.toml", racks = 2 }\n'
+QUEUE = """
+queue.trace = "jobs.csv"
+[[job]]
+steps = [{ compute = "8 ms" }, { collective = "send-recv", size = "1.8 GB", ranks = "0,7" }]
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.toml").write_text(TOPOLOGY)
+    Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,8,140\n")
+    Path("one.toml").write_text(CLUSTER + QUEUE)
+    Path("bare.toml").write_text(QUEUE)
+    Path("study.toml").write_text(f"{CLUSTER}{QUEUE}[vary]\n{NICS} = [1, 3]\n[plan]\n")
+
+
+@pytest.mark.parametrize(
+    "command", ["queue one.toml", "run one.toml", "queue bare.toml -t own.toml --racks 2"]
+)
+def test_an_option_changes_the_design_and_not_where_the_durations_hold(cli, command):
+    words = [*command.split(), "--set", f"{NICS}=1"]
+    assert cli(*words, "--format", "json").json["jobs"][0]["end_s"] == approx(260)
+    assert "durations hold on 2 servers of own, with no setting changed." in cli(*words).prose
+
+
+def test_python_and_studies_agree_with_the_option():
+    assert queue("one.toml", cluster={NICS: 1}).jobs[0]["end_s"] == approx(260)
+    assert [row["time_s"] for row in sweep("study.toml", workers=1)] == approx([260, 140])
+    held = plan("study.toml", cluster={NICS: 1}, workers=1)
+    assert held.chosen["time_s"] == approx(260)
+    assert "durations hold on 2 servers of own" in " ".join(held.answer.notes)
+
+
+def test_a_whole_cluster_or_recorded_on_says_where_the_durations_hold():
+    result = queue("one.toml", cluster=load_cluster("own.toml", racks=2, settings={NICS: 1}))
+    assert result.jobs[0]["end_s"] == approx(140) and "as it was given" in " ".join(result.answer.notes)
+    recorded = f'queue.recorded_on = {{ topology = "own.toml", racks = 2, {NICS} = 1 }}'
+    Path("one.toml").write_text(CLUSTER + recorded + QUEUE)
+    result = queue("one.toml", cluster={NICS: 2})
+    assert result.jobs[0]["end_s"] == approx(140 * 17 / 26)
+    assert f"2 servers of own with {NICS}=1." in " ".join(result.answer.notes)
