@@ -61,3 +61,24 @@ def test_a_whole_cluster_or_recorded_on_says_where_the_durations_hold():
     result = queue("one.toml", cluster={NICS: 2})
     assert result.jobs[0]["end_s"] == approx(140 * 17 / 26)
     assert f"2 servers of own with {NICS}=1." in " ".join(result.answer.notes)
+
+
+def test_designs_tie_if_only_the_last_jobs_end_parts_them():
+    # Under fcfs the last job waits behind the second, and ends at 1,010 s. With backfill all ends at 1,005.
+    Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,4,1000\n0,8,5\n990,1,5\n")
+    study = {"queue": {"trace": "jobs.csv", "traffic": "none"}, "vary": {"policy": ["backfill", "fcfs"]}}
+    result = plan(study, cluster={"topology": "own.toml", "racks": 2}, workers=1)
+    [late] = result.runners_up
+    assert (late["policy"], late["ratio"], late["ratio_low"]) == approx(("fcfs", 1010 / 1005, 1))
+    assert "too close to call" in result.answer.headline
+    assert "when the last job ends" in " ".join(result.answer.notes)
+
+
+def test_a_design_that_slows_its_tenants_is_not_surely_cheaper():
+    # The last job takes next to no time. On one NIC the first runs 260 s for 140 in time that was idle.
+    Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,8,140\n1000,8,0.001\n")
+    result = plan("study.toml", workers=1)
+    [full] = result.runners_up
+    assert result.chosen[NICS] == 1 and full["ratio"] > 1.01
+    assert full["ratio_low"] == approx(full["ratio"] * 140 / 260, rel=1e-3)
+    assert "too close to call" in result.answer.headline

@@ -28,6 +28,7 @@ from rackfabric.workloads.results import JobErrors
 
 TIMES = ("time_s", "time_low_s", "time_high_s")
 QUEUE = "queue"  # the name of a queue, which is its case's only workload
+_IDLE_END = "the idle end of the queue"
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,21 @@ def _run_queue(scenario: Scenario) -> tuple[Cluster, Outcome]:
     figures = QueueFigures(run).overall()
     # How long the last few jobs keep a nearly empty cluster running is luck. Without that idle end, the
     # queue would be shorter and its GPU-hours cheaper.
-    errors = {"the idle end of the queue": (log(max(1 - figures["idle_at_end"], 1e-9)), 0.0)}
+    errors = time_errors = {_IDLE_END: (log(max(1 - figures["idle_at_end"], 1e-9)), 0.0)}
+    if figures["useful_share"] and 0 < (figures["offered_load"] or 0) < 1 and not figures["overloaded"]:
+        # The cluster keeps up, so all that follows the last arrival is such luck. And the time that jobs
+        # lose comes out of idle time, for nothing, although it could have been sold.
+        errors = {
+            _IDLE_END: (log(figures["useful_share"] / figures["offered_load"]), 0.0),
+            "the time that jobs lose": (0.0, -log(figures["goodput"])),
+        }
+        notes.append(
+            "The jobs leave GPUs idle, so the cost of a useful GPU-hour follows the price and when the last "
+            "job ends, not how much jobs are slowed. A lead that rests on that is too close to call."
+        )
     return run.cluster, {
         "time_s": figures["time_s"],
-        "time_errors": errors,
+        "time_errors": time_errors,
         "gpus": run.cluster.gpus,
         "workloads": {QUEUE: figures | {"software": run.cluster.settings.software}},
         "errors": {QUEUE: errors},

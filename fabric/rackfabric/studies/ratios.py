@@ -13,6 +13,7 @@ from rackfabric.library.band import Errors, band_factors
 from rackfabric.view.table import Row
 
 LEAST_DIFFERENCE = 0.0005  # Predicted figures that differ by a smaller share count as the same.
+_ROUNDING = 1e-9  # A band that ends at exactly 1 must not miss it through floating-point error.
 _MOST_IN_PERCENT = 2  # A greater ratio reads better as a multiple.
 
 
@@ -44,7 +45,7 @@ class Ratio(NamedTuple):
     @property
     def is_too_close(self) -> bool:
         """Whether either figure might be the greater, or they hardly differ."""
-        return self.low <= 1 <= self.high or abs(self.value - 1) < LEAST_DIFFERENCE
+        return self.low - _ROUNDING <= 1 <= self.high + _ROUNDING or abs(self.value - 1) < LEAST_DIFFERENCE
 
     def change_in_words(self, more: str, less: str) -> str:
         """Return "4 to 7% more" or "2% less", with these two words, or else "too close to call"."""
