@@ -18,6 +18,14 @@ scale_up = { switches = 1, links_per_switch = 1, link_rate = "1 TB/s" }
 scale_out = { nic_rate = "100 GB/s", nics_per_gpu = 3 }
 routing.relay = "never"
 """
+PART = {"price": 1, "power": "0 W", "rate": "800 Gb/s"}
+FIXED_PRICES = {
+    "gpu": {"price": 100, "power": "0 W"},
+    "nic": [PART],
+    "optic": [PART],
+    "switch": [PART | {"ports": 128}],
+    "fibre": {"price": 1},
+}
 CLUSTER = 'cluster = { topology = "own.toml", racks = 2 }\n'
 QUEUE = """
 queue.trace = "jobs.csv"
@@ -77,8 +85,29 @@ def test_designs_tie_if_only_the_last_jobs_end_parts_them():
 def test_a_design_that_slows_its_tenants_is_not_surely_cheaper():
     # The last job takes next to no time. On one NIC the first runs 260 s for 140 in time that was idle.
     Path("jobs.csv").write_text("submit_s,gpus,duration_s\n0,8,140\n1000,8,0.001\n")
-    result = plan("study.toml", workers=1)
+    result = plan("study.toml", prices=FIXED_PRICES, workers=1)
     [full] = result.runners_up
     assert result.chosen[NICS] == 1 and full["ratio"] > 1.01
     assert full["ratio_low"] == approx(full["ratio"] * 140 / 260, rel=1e-3)
     assert "too close to call" in result.answer.headline
+
+
+def test_a_plan_claims_no_test_of_prices_that_have_no_range():
+    result = plan("study.toml", prices=FIXED_PRICES, workers=1)
+    assert (result.wins, result.survives) == ([], None)
+    assert not [figure for figure in result.answer.key_figures if "wins" in figure.label]
+    assert "not tested, as no price has a range" in " ".join(result.answer.notes)
+
+
+@pytest.mark.parametrize(
+    ("table", "drawn"),
+    [
+        ({"trace": "jobs.csv"}, []),
+        ({"trace": "jobs.csv", "failures": "random"}, ["failures"]),
+        ({"trace": "kalos", "duration": "1 h"}, ["jobs"]),
+    ],
+)
+def test_other_seeds_are_advised_only_for_what_is_drawn(table, drawn):
+    doubts = plan({"queue": table | {"traffic": "none"}}, workers=1).answer.doubts
+    advice = [f"Each design met one draw of {name}. Vary `seed` to try others." for name in drawn]
+    assert [doubt for doubt in doubts if "seed" in doubt] == advice

@@ -39,7 +39,8 @@ class Measurement:
     job, bench or queue, by its name, and `errors` the errors of its time or, for a model, of a token's time.
     `shares` has each job's share of the cluster, and `idle_gpus` counts the GPUs that are no job's.
     `absent` has the parts that were to fail and do not exist, each with the message that says so.
-    `gains` has the notes on why less hardware can be faster, by their mechanisms.
+    `gains` has the notes on why less hardware can be faster, by their mechanisms. `drawn` names what a
+    queue drew at random.
     """
 
     status: str
@@ -60,6 +61,7 @@ class Measurement:
     absent: Mapping[str, str] | None = None
     gains: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    drawn: Sequence[str] = ()
 
     @property
     def system(self) -> str:
@@ -127,6 +129,7 @@ def _run_queue(scenario: Scenario) -> tuple[Cluster, Outcome]:
         "errors": {QUEUE: errors},
         "approximations": run.approximations,
         "notes": notes,
+        "drawn": [name for name, is_so in (("jobs", run.is_mix), ("failures", run.parts_fail)) if is_so],
     }
 
 

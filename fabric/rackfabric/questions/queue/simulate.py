@@ -62,6 +62,7 @@ class QueueRun:
     never_fit: Sequence[UnfitJob]
     history: History
     resilience: ResilienceTable | None
+    is_mix: bool
     parts_fail: bool
     approximations: Sequence[Approximation]
     uses_shipped_templates: bool
@@ -90,7 +91,8 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
             reference = _reference(scenario, own)
             crowd = Crowd(allocator, tenants, templates, own, reference)
             recorded_on = _recorded_in_words(scenario, reference(1).cluster)
-        by_default = scenario.failure_rates is not None or (isinstance(source, JobMix) and crowd is not None)
+        is_mix = isinstance(source, JobMix)
+        by_default = scenario.failure_rates is not None or (is_mix and crowd is not None)
         fails = options["failures"] == "random" if options["failures"] else by_default
         with located("resilience"):
             table, failures = _failures(scenario, fails, planner, tenants, crowd)
@@ -108,6 +110,7 @@ def run_queue(scenario: Scenario, cluster: Cluster | None = None) -> QueueRun:
         never_fit,
         history,
         table,
+        is_mix,
         fails,
         used,
         is_assumed,

@@ -206,14 +206,18 @@ def notes_on_defaults(decision: Decision) -> list[str]:
     if "discount" in table.model_fields_set and table.ranks_by_output:
         notes.append(f"`discount` is not used, since the plan ranks by {table.ranked_by} and not by a price.")
     scenario = decision.study.at(decision.space.point(decision.subject.number))
-    if not decision.space.reruns_contenders and has_traffic(scenario):
+    can_run = decision.subject.figure("of_target") is not None
+    if can_run and not decision.space.reruns_contenders and has_traffic(scenario):
+        tested = (
+            "tested against the prices alone" if decision.effects else "not tested, as no price has a range"
+        )
         tuned = (
             ", and tuned software was tried on no other design"
             if decision.tuned and table.ranks_by_output
             else ""
         )
         notes.append(
-            f"The choice was tested against the prices alone{tuned}. For the whole test, which runs the "
+            f"The choice was {tested}{tuned}. For the whole test, which runs the "
             "queue some hundreds of times, set `contenders` in [plan]."
         )
     if len(decision.designs) == 1:
@@ -228,8 +232,10 @@ def doubts(decision: Decision, figures: Sequence[KeyFigure], clusters: Sequence[
             "Targets are held against the predicted times. A real cluster may lie anywhere in the likely "
             "range, so leave a margin in a target that you must meet."
         )
-    if decision.study.has_queue and not any(axis.is_seed for axis in decision.space.across[0]):
-        found.append("Each design met one draw of a mix's jobs and of failures. Vary `seed` to try others.")
+    runs = (run for by_condition in decision.ranking.measurements.values() for run in by_condition.values())
+    drawn = dict.fromkeys(name for run in runs for name in run.drawn)
+    if drawn and not any(axis.is_seed for axis in decision.space.across[0]):
+        found.append(f"Each design met one draw of {' and of '.join(drawn)}. Vary `seed` to try others.")
     if {cluster.software for cluster in clusters} == {"tuned"}:
         found.append("Today's software may lead to another choice. To see it, add `--software today`.")
     return found

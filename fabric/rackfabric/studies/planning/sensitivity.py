@@ -330,6 +330,8 @@ class Sensitivity:
 
     def wins(self) -> dict[int | None, float]:
         """Return how often each design wins, or none does, when all inputs are drawn independently."""
+        if not self._inputs:
+            return {}
         seed = self._space.study.at(self._space.point(self._designs[0])).cluster.options.seed
         draws = np.random.default_rng(seed).triangular(-1, 0, 1, (DRAWS, len(self._inputs)))
         return {design: count / DRAWS for design, count in Counter(map(self._winner, draws)).most_common()}
