@@ -337,3 +337,22 @@ def test_the_real_17_servers_are_two_groups_and_the_10_beside_them_are_healthy()
     assert rackfabric.diagnose(folder / "nccl_pairs" / "h100_10_nodes_summary.csv", "h100").passed
     [suspect] = rackfabric.diagnose(folder / "perftest").suspects
     assert ("both ways" in suspect.cause, suspect.rate_left) == (True, approx(436 / 2 / 380, abs=0.01))
+
+
+@pytest.mark.slow
+def test_a_test_that_a_worse_fault_slows_further_does_not_count_against_a_lesser_one():
+    # Host 1 has all its NICs at 80%, and host 5 one at 50%. Every test runs at the pace of its slowest NIC,
+    # whereas the model's tree across all hosts hardly loads host 5.
+    made = runpy.run_path(str(ROOT / "benchmarks" / "diagnosis_rates.py"))
+    planner, left = Planner(rackfabric.load_cluster("h200", 6)), np.ones(48)
+    left[8:16], left[42] = 0.8, 0.5
+    Path("logs").mkdir()
+    for run in made["runs_of"](rackfabric.acceptance("h200", 6).script):
+        share = 1 if run.name.startswith("scale-up") else left[run.groups].min()
+        Path("logs", run.name).write_text(
+            made["log_text"](run, made["time_of_s"](planner, run) / share, 6, 8)
+        )
+    diagnosis = rackfabric.diagnose("logs", "h200")
+    found = {tuple(suspect.parts): suspect.rate_left for suspect in diagnosis.suspects}
+    assert found == approx({("node0001",): 0.8, ("node0005/gpu2/nic0",): 0.5}, abs=0.02)
+    assert diagnosis.next_tests == []

@@ -107,9 +107,14 @@ class SlowSearch:
         # A test that its faults could slow so much together says little about other parts.
         crossed = candidate.rows
         self._compounded[crossed] += predicted.min()
-        is_within = self.drop[crossed] > (1 + 2 * _MISFIT) * self._compounded[crossed]
-        self._loss[crossed] = np.minimum(self._loss[crossed], np.where(is_within, _COMPOUND_LOSS, np.inf))
+        self._loss[crossed] = np.minimum(self._loss[crossed], self._most_loss(crossed))
         return rows
+
+    def _most_loss(self, rows: Ints) -> Floats:
+        """Return a bound on the loss of each test, which is finite if its faults could slow it so much."""
+        compounded = self._compounded[rows]
+        is_within = (compounded < 0) & (self.drop[rows] > (1 + 2 * _MISFIT) * compounded)
+        return np.where(is_within, _COMPOUND_LOSS, np.inf)
 
     def _fit(self, candidate: Candidate) -> _Fit:
         """Return what a part would add at its best share, which is one of those that its slow tests imply."""
@@ -121,7 +126,10 @@ class SlowSearch:
             return _Fit(0.0, 0.0)
         trials = np.append(trials[:: -(-len(trials) // _MOST_TRIALS)], trials.mean())
         predicted = trials[:, None] - log_busy
-        gains = (self._loss[rows] - self._losses(rows, predicted, _misfit(candidate))) * (predicted < now)
+        losses = self._losses(rows, predicted, _misfit(candidate))
+        # A test that other faults may have slowed further is no evidence against this one.
+        losses = np.where(drop < predicted, np.minimum(losses, self._most_loss(rows)), losses)
+        gains = (self._loss[rows] - losses) * (predicted < now)
         best = int(gains.sum(axis=1).argmax())
         if not (is_explained := gains[best] > 0).any():
             return _Fit(0.0, 0.0)
