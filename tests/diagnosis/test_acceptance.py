@@ -186,6 +186,7 @@ def test_the_script_runs_every_test_under_slurm_and_its_logs_pass(tmp_path):
     assert {host for sweep in comparison.sweeps for host in sweep.hosts} == set(HOSTS)
     assert rackfabric.diagnose(logs, "h100", settings=SMALL).passed
     assert " device 1 " in (logs / "rails.1.log").read_text()
+    assert " split=2 size=4G " in (logs / "nics-1.0.log").read_text()
     assert " device 0 " not in (logs / "rails.1.log").read_text()
     # As if the job's time had run out before the last round.
     stopped = (tmp_path / "acceptance.sh").read_text().replace("\nround whole", "\nwait; exit\nround whole")

@@ -356,3 +356,25 @@ def test_a_test_that_a_worse_fault_slows_further_does_not_count_against_a_lesser
     found = {tuple(suspect.parts): suspect.rate_left for suspect in diagnosis.suspects}
     assert found == approx({("node0001",): 0.8, ("node0005/gpu2/nic0",): 0.5}, abs=0.02)
     assert diagnosis.next_tests == []
+
+
+@pytest.mark.parametrize("tells", ["stamp", "ranks"])
+def test_a_crashed_run_is_quoted_and_is_run_again_as_it_was(tells):
+    stamp = "# rackfabric run: all_reduce_perf racks=2 split=2 size=8G gpus=0,1,8,9 hosts=a,a,b,b\n"
+    ranks = (
+        f"# Collective test starting: all_reduce_perf\n# nThread 1 nGpus 1 maxBytes {2**33} step: 2(factor)\n"
+    )
+    ranks += "".join(
+        f"# Rank {r} Group {r % 2} Pid 1 on {h} device {r % 2} [0x{r}] X\n" for r, h in enumerate("aabb")
+    )
+    forced, crash = "export NCCL_ALGO='ring'\n", "b: Test NCCL failure common.cu:1 'internal error / '\n"
+    ending = "# rackfabric exit status: 3\n"
+    Path("a.log").write_text(stamp + forced + crash + ending if tells == "stamp" else forced + ranks + crash)
+    others = table({("a", "b"): 95, ("a", "c"): 95}, gpus=2)
+    [again] = (diagnosis := rackfabric.diagnose(["a.log", others], "h100")).next_tests
+    assert again.command == (
+        "mpirun -np 4 -N 2 -H a:2,b:2 -x NCCL_ALGO=ring -x NCCL_TESTS_SPLIT='MOD 2' "
+        "all_reduce_perf -b 8G -e 8G -g 1 -a 3"
+    )
+    for result in (diagnosis, rackfabric.compare("a.log", "h100")):
+        assert 'In a.log, b raised "internal error".' in result.answer.finding

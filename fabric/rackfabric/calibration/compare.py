@@ -105,7 +105,8 @@ def compare_evidence(evidence: Evidence, fleet: Fleet, racks: int | None, detail
         if fills_nics and not one.falls_short:
             filling.append(one)
     failed = [
-        RunFailure(run.source, run.participants.hosts, run.collective, run.reason) for run in evidence.failed
+        RunFailure(run.source, run.participants.hosts, run.collective, run.reason, run.error)
+        for run in evidence.failed
     ]
     if not (sweeps or failed):
         raise InputError(unread[0])
@@ -172,6 +173,7 @@ def _sentences(comparison: Comparison) -> list[str]:
         sentences += [
             f"The cluster does not pass: {counted(len(failures), 'run')} failed.",
             f"The {first.collective or 'run'} on {hosts_in_words(first.hosts)} {first.reason}.",
+            *error_sentences(failures),
         ]
     if wrong_cluster := wrong_cluster_sentences(comparison):
         return [*(sentences or ["The cluster does not pass."]), *wrong_cluster]
@@ -198,6 +200,13 @@ def _sentences(comparison: Comparison) -> list[str]:
         f"{verdict.time_ratio:.2f} times as long as predicted.",
         f"{_advice(worst, sweeps)} `rackfabric diagnose` looks for the cause.",
     ]
+
+
+def error_sentences(failures: Sequence[RunFailure]) -> list[str]:
+    """Return a sentence that quotes the first error, if any run's log has one."""
+    return [
+        f"In {Path(run.source).name.partition(', line')[0]}, {run.error}." for run in failures if run.error
+    ][:1]
 
 
 def _advice(slow: ComparedSweep, sweeps: Sequence[ComparedSweep]) -> str:
@@ -277,10 +286,12 @@ def _without_shared_folder(sources: Sequence[str]) -> list[str]:
 
 def failures_table(failures: Sequence[RunFailure]) -> Table:
     rows = [
-        [hosts_in_words(run.hosts, _HOSTS_WIDTH), run.collective or "-", run.reason, file]
+        [hosts_in_words(run.hosts, _HOSTS_WIDTH), run.collective or "-", run.reason, file, run.error or "-"]
         for run, file in zip(failures, _without_shared_folder([run.source for run in failures]), strict=True)
     ]
-    return Table("Failed runs", ["hosts", "collective", "what happened", "file"], rows)
+    return Table(
+        "Failed runs", ["hosts", "collective", "what happened", "file", "error"], rows, optional=["error"]
+    )
 
 
 def left_out_table(reasons: Sequence[str]) -> Table:

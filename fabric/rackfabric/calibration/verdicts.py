@@ -102,12 +102,13 @@ class ComparedSweep:
 
 @dataclass(frozen=True)
 class RunFailure:
-    """A run that crashed, hung or computed wrong values."""
+    """A run that crashed, hung or computed wrong values. `error` is the library's, if the log has one."""
 
     source: str
     hosts: list[str]
     collective: str | None
     reason: str
+    error: str
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         suspects=suspects,
         next_tests=each_command_once(next_tests),
         tests=list(_judged(inquiry)),
-        failed_runs=[RunFailure(t.source, t.hosts, t.name, t.failure) for t in tests if t.failure],
+        failed_runs=[RunFailure(t.source, t.hosts, t.name, t.failure, t.error) for t in tests if t.failure],
         unread=evidence.unread,
         missing=evidence.missing,
     )
@@ -141,7 +141,7 @@ def _leads(inquiry: Inquiry) -> list[Lead]:
 def _judged(inquiry: Inquiry) -> Iterator[JudgedTest]:
     is_slow, is_judged = inquiry.is_slow, inquiry.is_judged
     for row, test in enumerate(inquiry.tests):
-        groups = max(len(test.sweep.groups), 1) if test.sweep else 1
+        groups = max(len(test.groups), 1)
         verdict: Literal["ok", "slow"] | None = "slow" if is_slow[row] else "ok" if is_judged[row] else None
         yield JudgedTest(
             source=test.source,

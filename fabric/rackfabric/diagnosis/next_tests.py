@@ -48,12 +48,12 @@ def each_command_once(tests: Sequence[NextTest]) -> list[NextTest]:
 
 def _command(like: Observation, hosts: Sequence[str], slots: Sequence[int]) -> str:
     """Return the command of a test like an earlier one, on the same GPUs of each of some hosts."""
-    is_split = bool(like.sweep and like.sweep.groups) and len(hosts) > 1
+    is_split = bool(like.groups) and len(hosts) > 1
     return mpirun_command(
         like.name if like.name in COLLECTIVES else "all-reduce",
         [host for host in hosts for _ in slots],
         list(slots) * len(hosts),
-        dict(like.sweep.forced if like.sweep else ()),
+        dict(like.forced),
         split=len(slots) if is_split else 1,
         size_bytes=int(like.size_bytes) if like.size_bytes and not like.perftest else SIZE_BYTES,
     )
@@ -67,14 +67,14 @@ def rerun(test: Observation, purpose: str, more: Mapping[str, str] = {}) -> Next
     hosts = test.hosts
     if test.perftest:
         return NextTest(hosts, _perftest(hosts[0], hosts[-1], shlex.quote(test.perftest.adapter)), purpose)
-    sweep, collective = test.sweep, test.name if test.name in COLLECTIVES else "all-reduce"
-    groups = (sweep and sweep.groups) or [range(len(test.slots))]
+    collective = test.name if test.name in COLLECTIVES else "all-reduce"
+    groups = test.groups or [range(len(test.slots))]
     ranks = [rank for nth in zip(*groups, strict=True) for rank in nth]
     command = mpirun_command(
         collective,
         [test.gpu_hosts[rank] for rank in ranks],
         [test.slots[rank] for rank in ranks],
-        {**dict(sweep.forced if sweep else ()), **more},
+        {**dict(test.forced), **more},
         split=len(groups),
         size_bytes=int(test.size_bytes) or SIZE_BYTES,
     )

@@ -48,6 +48,9 @@ class Observation:
     perftest: PerftestRun | None = None
     adapter: str = ""  # perftest's, if it is not known which GPU has it
     failure: str = ""
+    error: str = ""  # of a failed run, in the library's words
+    groups: tuple[tuple[int, ...], ...] = ()  # of a split run
+    forced: tuple[tuple[str, str], ...] = ()  # the library's variables
     stated_causes: tuple[StatedCause, ...] = ()
 
     @property
@@ -103,6 +106,8 @@ def _of_sweep(sweep: Sweep, fleet: Fleet, busy_of: dict[Prediction, Floats], not
         kind=(*shape, system or sweep.gpu_name, min(round(log2(size_bytes)), _LEVELLED_OFF_POWER)),
         size_bytes=size_bytes,
         sweep=sweep,
+        groups=sweep.groups,
+        forced=sweep.forced,
         rate=size_bytes / float(sweep.time_s[-1]) * bus_factor(sweep.collective, sweep.ranks),
     )
     if not fleet.knows_system(sweep):
@@ -149,7 +154,8 @@ def _of_failures(
     for run in runs:
         test = _without_prediction(run.source, run.collective or "run", run.participants, fleet)
         test.busy[ON_NICS] *= uses_nics.get(test.shape, True)
-        failed.append(replace(test, failure=run.reason))
+        test = replace(test, size_bytes=run.size_bytes, groups=run.groups, forced=run.forced)
+        failed.append(replace(test, failure=run.reason, error=run.error))
     return failed
 
 

@@ -8,7 +8,13 @@ from typing import Any, Literal
 import numpy as np
 
 from rackfabric.base.units import format_size
-from rackfabric.calibration.compare import failures_table, left_out_notes, left_out_table, no_verdict_sentence
+from rackfabric.calibration.compare import (
+    error_sentences,
+    failures_table,
+    left_out_notes,
+    left_out_table,
+    no_verdict_sentence,
+)
 from rackfabric.calibration.log_charts import RatedTest, shares_chart
 from rackfabric.calibration.verdicts import RunFailure, collective_in_words, hosts_in_words
 from rackfabric.diagnosis.next_tests import NextTest
@@ -148,6 +154,7 @@ def _sentences(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"No one part explains {counted(bad, 'slow or failed test')}, on {hosts}."
     elif unexplained:
         yield f"No lasting fault explains {unexplained:,} of the {counted(bad, 'slow or failed test')}."
+    yield from error_sentences(diagnosis.failed_runs)
     if any(suspect.is_tied for suspect in suspects):
         yield "Only more tests can tell the tied suspects apart."
     if any(suspect.kind != "cluster" for suspect in suspects):

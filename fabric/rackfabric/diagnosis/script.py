@@ -50,7 +50,8 @@ launch() {
   local name=$1 split=$2 devices=$3 gpus=($4) ranks=() gpu variable command
   for gpu in "${gpus[@]}"; do ranks+=("${hosts[host_of_gpu[gpu]]}"); done
   printf '%s\n' "${ranks[@]}" > "$scratch/$name"
-  (IFS=,; printf '%s\n' "$run_mark $program racks=$racks gpus=${gpus[*]} hosts=${ranks[*]}")
+  local test="$program racks=$racks split=$split $size"
+  (IFS=,; printf '%s\n' "$run_mark ${test}gpus=${gpus[*]} hosts=${ranks[*]}")
   printf '%s\n' "$sheet_mark run=$name rounds=$rounds"
   (( split == 1 )) || export NCCL_TESTS_SPLIT="MOD $split"
   for variable in "${!NCCL_@}"; do printf 'export %s=%s\n' "$variable" "'${!variable}'"; done
@@ -82,6 +83,8 @@ round() {
   current=$1
   program=$2
   options=("${@:3}")
+  size=
+  if [[ "${options[*]} " =~ -e\ ([0-9]+[KMG]?)\  ]]; then size="size=${BASH_REMATCH[1]} "; fi
 }
 """
 

@@ -144,3 +144,16 @@ def test_perftest_gives_the_rate_of_one_direction_at_its_largest_size():
     assert [run.uses_gpu_memory for run in runs] == [False, True, False]
     assert {(run.hosts, run.adapter) for run in runs} == {(("a", "b"), "mlx5_3")}
     assert parse_perftest(WHOLE, "a.log") is None
+
+
+def test_a_crash_quotes_the_host_that_raised_the_error_and_not_those_that_lost_it():
+    lines = (
+        "c:7:9 [0] misc/ibvwrap.cc:113 NCCL WARN Call to ibv_modify_qp failed\n"
+        "b:8:8 [0] misc/socket.cc:50 NCCL WARN Connection closed by remote peer\n"
+        f"{CRASH}c: Test NCCL failure common.cu:11 'unhandled system error (run with NCCL_DEBUG=INFO) / '\n"
+    )
+    first, second = parsed(
+        START + lines + START + "c: Test CUDA failure common.cu:9 'out of memory'\n"
+    ).failed
+    assert first.error == 'c raised "unhandled system error" after the warning "Call to ibv_modify_qp failed"'
+    assert second.error == 'c raised "out of memory"'

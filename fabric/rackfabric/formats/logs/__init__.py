@@ -83,12 +83,20 @@ class Sweep:
 
 @dataclass(frozen=True)
 class FailedRun:
-    """A run that crashed, hung or computed wrong values. `collective` is None if the log does not name it."""
+    """A run that crashed, hung or computed wrong values. `collective` is None if the log does not name it.
+
+    `error` quotes the library, and names the host that raised it. `size_bytes` is the largest size that was
+    to run, and `groups` and `forced` are as in a `Sweep`. Each is empty or 0 if the log does not tell.
+    """
 
     source: str
     collective: str | None
     reason: str
     participants: Participants
+    error: str = ""
+    size_bytes: int = 0
+    groups: tuple[tuple[int, ...], ...] = ()
+    forced: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass
@@ -133,7 +141,7 @@ def parse_log(
             )
             continue
         if failure:
-            contents.failed.append(FailedRun(where, named, failure, _participants(run)))
+            contents.failed.append(_failed_run(run, where, named, failure))
         for rows in _split(run.rows, path):
             where = at_line(path, rows[0].line)
             try:
@@ -214,6 +222,29 @@ def _sweep(run: LoggedRun, rows: list[LogRow], where: str, flags: _LogFlags) -> 
         participants=_participants(run),
         library_version=run.forced.get(software.VERSION, ""),
         transport=run.forced.get(software.TRANSPORT, ""),
+    )
+
+
+def _failed_run(run: LoggedRun, where: str, collective: str | None, reason: str) -> FailedRun:
+    participants, stamp = _participants(run), run.stamp
+    if stamp and participants.places and stamp.split > 1:
+        group_of = {gpu: rank % stamp.split for rank, gpu in enumerate(stamp.gpus)}
+        numbers = [group_of[place] for place in participants.places]
+    else:
+        numbers = [gpu.group for gpu in participants.gpus]
+    groups: dict[int, list[int]] = {}
+    for position, number in enumerate(numbers):
+        groups.setdefault(number, []).append(position)
+    is_split = len(groups) > 1 and len(set(map(len, groups.values()))) == 1
+    return FailedRun(
+        source=where,
+        collective=collective,
+        reason=reason,
+        participants=participants,
+        error=run.errors.error,
+        size_bytes=run.max_size_bytes or (stamp.size_bytes if stamp else 0),
+        groups=tuple(map(tuple, groups.values())) if is_split else (),
+        forced=environment.sorted_variables(run.forced),
     )
 
 

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from rackfabric.view.words import shortened
+
 
 class StatedCause(NamedTuple):
     """What a message means, and the host that printed it, if the line tells."""
@@ -32,6 +34,10 @@ _MESSAGES = {
     OUT_OF_MEMORY: r"(?:CUDA|Cuda|HIP) failure .{0,80}?out of memory",
 }
 _MESSAGE = re.compile("|".join(f"({pattern})" for pattern in _MESSAGES.values()))
+_WARNING = re.compile(r"([^\s:\]>]{1,100}):\d{1,9}:\d{1,9} \[\d.{0,200}?[NR]CCL WARN (.*)")
+_ERROR = re.compile(r"([^\s:\]>]{1,100}): Test (\w+) failure \S+ '(.*?)(?: \(run with| / |'|$)")
+_OF_A_PEER = "remote process exited"
+_MOST_QUOTED = 120
 _HOST = re.compile(r"([^\s:\]>]{1,100})(?::\d{1,9}:\d{1,9} \[\d|: Test )")
 
 
@@ -41,3 +47,27 @@ def stated_cause(line: str) -> StatedCause | None:
         return None
     host = _HOST.search(line, 0, message.start())
     return StatedCause(list(_MESSAGES)[(message.lastindex or 1) - 1], host[1] if host else "")
+
+
+class ErrorTracker:
+    """Finds the `error` that stopped a run: the host that raised it, and the library's own words."""
+
+    def __init__(self) -> None:
+        self.error = ""
+        self._last_warning: dict[str, str] = {}  # by host
+
+    def read(self, line: str) -> None:
+        if "CCL WARN" in line and (warning := _WARNING.search(line[:1000])):
+            self._last_warning[warning[1]] = warning[2]
+        elif " failure " in line and (error := _ERROR.search(line[:1000])):
+            host, library, message = error.groups()
+            # The first error counts, unless it only says that another rank has stopped.
+            if not self.error or (_OF_A_PEER in self.error and _OF_A_PEER not in message):
+                self.error = f"{host} raised {_quote(message)}"
+                if library.endswith("CCL") and host in self._last_warning:
+                    self.error += f" after the warning {_quote(self._last_warning[host])}"
+
+
+def _quote(message: str) -> str:
+    text = "".join(c for c in " ".join(message.split()) if c.isprintable())
+    return f'"{shortened(text, _MOST_QUOTED)}"'

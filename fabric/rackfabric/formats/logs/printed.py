@@ -124,6 +124,7 @@ class _PrintedLogReader:
 
     def read(self, number: int, line: str) -> None:
         self._environment.read(line)
+        self._run.errors.read(line)
         if cause := stated_cause(line):
             (self.stated_causes if "footer" in self._line_kinds else self._run.stated_causes).add(cause)
         if "# rackfabric " in line:
@@ -165,6 +166,7 @@ class _PrintedLogReader:
             self._run.stamp, self._run.test = stamp, stamp.program
         elif parse_exit_status(line):
             self._run.stopped_at_line = self._run.stopped_at_line or number
+            self._environment.apply_all(self._run)  # The run may have printed nothing of its own.
 
     def _record_line(self, kind: str, *later_kinds: str) -> None:
         """Record a line of this `kind`. Start a new run if this one already has that or a later kind."""
@@ -204,6 +206,7 @@ class _PrintedLogReader:
             if aggregated := _AGGREGATED.search(marker.string):
                 self._run.aggregated = int(aggregated[1])
             if sizes := _SIZES.search(marker.string):
+                self._run.max_size_bytes = int(sizes[1])
                 # Sizes are cut to whole elements for each rank, so a row may be a little below its step.
                 most, step = 0.99 * int(sizes[1]), int(sizes[2])
                 self._run.last_size_bytes = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from rackfabric.base.errors import InputError
-from rackfabric.formats.logs.causes import StatedCause
+from rackfabric.formats.logs.causes import ErrorTracker, StatedCause
 from rackfabric.formats.logs.stamp import Stamp
 
 COLLECTIVES = (
@@ -74,6 +74,8 @@ class LoggedRun:
     wrong_results: bool = False
     stopped_at_line: int | None = None
     failing_host: str = ""  # The first to report the failure.
+    errors: ErrorTracker = field(default_factory=ErrorTracker)
+    max_size_bytes: int = 0  # By the banner.
     last_size_bytes: float = 0  # The least that the last row's size can be, by the banner.
     has_footer: bool = False
     stamp: Stamp | None = None

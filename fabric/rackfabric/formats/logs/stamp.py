@@ -14,27 +14,39 @@ RUN_MARK, EXIT_MARK = "# rackfabric run:", "# rackfabric exit status:"
 # Each log names its run and counts those of every round, so that a part never passes for the whole.
 SHEET_MARK = "# rackfabric sheet:"
 _SHEET = re.compile(rf"{SHEET_MARK} run=([\w.-]{{1,100}}) rounds=((?:[\w-]{{1,80}}:[0-9]{{1,6}},?)++)")
-_RUN = re.compile(rf"{RUN_MARK} (\w{{1,40}}) racks=([1-9][0-9]{{0,5}}) gpus=([0-9,:-]+) hosts=(.*)")
+_RUN = re.compile(
+    rf"{RUN_MARK} (?P<program>\w{{1,40}}) racks=(?P<racks>[1-9][0-9]{{0,5}}) "
+    r"(?:split=(?P<split>[1-9][0-9]{0,5}) )?(?:size=(?P<size>[0-9]{1,15})(?P<unit>[KMG]?) )?"
+    r"gpus=(?P<gpus>[0-9,:-]+) hosts=(?P<hosts>.*)"
+)
+_UNIT_BYTES = {"K": 2**10, "M": 2**20, "G": 2**30}
 _EXIT = re.compile(rf"{EXIT_MARK} ([0-9]{{1,3}})")
 
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
-    """Rank r of `program` was to run on `hosts[r]`, on GPU number `gpus[r]` of a cluster of `racks`."""
+    """Rank r of `program` was to run on `hosts[r]`, on GPU number `gpus[r]` of a cluster of `racks`.
+
+    It is of group r % `split`. `size_bytes` is the largest size, or 0 if the line does not tell it.
+    """
 
     program: str
     racks: int
     gpus: tuple[int, ...]
     hosts: tuple[str, ...]
+    split: int
+    size_bytes: int
 
 
 def parse_stamp(line: str) -> Stamp | None:
     if not (match := _RUN.search(line)):
         return None
-    gpus, hosts = parse_numbers(match[3], below=limits.MAX_LISTED_NUMBERS), match[4].strip().split(",")
+    gpus = parse_numbers(match["gpus"], below=limits.MAX_LISTED_NUMBERS)
+    hosts, split = match["hosts"].strip().split(","), int(match["split"] or 1)
     if len(gpus) != len(hosts):
         raise InputError(f"the line lists {len(gpus):,} GPUs and {len(hosts):,} hosts. Was it edited?")
-    return Stamp(match[1], int(match[2]), tuple(gpus), tuple(hosts))
+    size_bytes = int(match["size"] or 0) * _UNIT_BYTES.get(match["unit"], 1)
+    return Stamp(match["program"], int(match["racks"]), tuple(gpus), tuple(hosts), split, size_bytes)
 
 
 def run_names(round_name: str, runs: int) -> list[str]:
