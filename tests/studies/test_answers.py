@@ -176,16 +176,16 @@ def test_a_plan_draws_each_design_at_its_cost_in_the_unit_of_the_target(target, 
     assert letters["A"] == approx(designs[1]) and "A: 2 NICs per GPU" in panel.key
 
     headings = ("NICs per GPU", "network cost", "network power", "time", "busbw", "of time allowed")
-    assert cells(found, "All 3 designs", *headings)[:2] == [
+    assert cells(found, "Why each design", *headings)[:2] == [
         ["2", "$424,960", "7.6 kW", "15 ms", "200 GB/s", "75.0%"],
         ["3", "$637,440", "11.4 kW", "10 ms", "300 GB/s", "50.0%"],
     ]
-    assert cells(found, "All 3 designs", "", "network cost", "NICs per GPU") == [
+    assert cells(found, "Why each design", "", "network cost", "NICs per GPU") == [
         ["A", "$424,960", "2"],
         ["B", "$637,440", "3"],
         ["C", "$212,480", "1"],
     ]
-    chosen, dearer, slow = (verdict for [verdict] in cells(found, "All 3 designs", "verdict"))
+    chosen, dearer, slow = (verdict for [verdict] in cells(found, "Why each design", "verdict"))
     assert chosen == "the choice" and dearer.endswith("% dearer in all")
     assert slow.startswith("swap ") and slow.endswith("(bottleneck nic)")
     assert ["network cost", "at most $700,000"] in cells(found, "Targets")

@@ -182,7 +182,7 @@ def test_every_design_has_a_letter_and_a_reason_and_only_used_inputs_are_listed(
     exchange["vary"][NICS].append(4)
     exchange["plan"] = {"time": "20 ms", "budget": "$700,000", "contenders": 0}
     answer = plan(exchange, workers=1).answer
-    [table] = [table for table in answer.tables if table.title.startswith("All 4 designs")]
+    [table] = [table for table in answer.tables if table.title.startswith("Why each design")]
     assert [row[:3:2] for row in table.rows] == [["A", "2"], ["B", "3"], ["C", "1"], ["D", "4"]]
     assert "against 20 ms (bottleneck nic)" in table.rows[2][-1] and "cannot run" in table.rows[3][-1]
     [panel] = answer.chart("pareto").panels

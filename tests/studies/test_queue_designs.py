@@ -4,12 +4,13 @@ A step computes for 8 ms and sends 1.8 GB between two servers, in 18 ms with one
 So a job that lasts 140 s on three NICs takes 260 s on one.
 """
 
+import json
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
-from rackfabric import load_cluster, plan, queue, sweep
+from rackfabric import InputError, load_cluster, plan, queue, sweep
 
 NICS = "scale_out.nics_per_gpu"
 TOPOLOGY = """
@@ -111,3 +112,25 @@ def test_other_seeds_are_advised_only_for_what_is_drawn(table, drawn):
     doubts = plan({"queue": table | {"traffic": "none"}}, workers=1).answer.doubts
     advice = [f"Each design met one draw of {name}. Vary `seed` to try others." for name in drawn]
     assert [doubt for doubt in doubts if "seed" in doubt] == advice
+
+
+def test_a_design_that_lost_can_be_opened_and_all_its_misses_are_told(cli):
+    networks = f'network = [{{ label = "full" }}, {{ label = "1 NIC", {NICS} = 1 }}]'
+    targets = '[plan]\nslowdown_p99 = 1.1\ngoodput = "90%"'
+    Path("study.toml").write_text(f"{CLUSTER}{QUEUE}[vary]\n{networks}\nsegment = [0, 4]\n{targets}")
+    assert "--set NAME=VALUE" in cli("queue", "study.toml", "--segment", 4).prose
+    held = ["--set", "segment=4", "--set", "network=1 NIC", "--workers", 1, "--format", "json"]
+    [design] = json.loads(cli("run", "study.toml", *held).out)["designs"]
+    assert (design["network"], design["segment"], design["time_s"]) == approx(("1 NIC", 4, 260))
+    with pytest.raises(InputError, match="Choose from: full, 1 NIC"):
+        plan("study.toml", cluster={"network": "thin"})
+
+    tables = plan("study.toml", cluster={"segment": 4}, workers=1).answer.tables
+    assert tables[0].rows[1][-1] == "p99 slowdown is 1.86, against 1.10; 1 more missed"
+    [[*_, misses]] = next(table.rows for table in tables if "miss several" in table.title)
+    assert misses == "p99 slowdown is 1.86, against 1.10; goodput is 53.8%, against 90.0%"
+
+
+def test_a_slowdown_in_percent_is_told_its_ratio():
+    with pytest.raises(InputError, match=r"slowdown_p99.* write 1\.1\."):
+        plan({"queue": {"trace": "jobs.csv"}, "plan": {"slowdown_p99": "10%"}})

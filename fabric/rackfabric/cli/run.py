@@ -90,7 +90,10 @@ def queue(
     scenario = with_queue_options(queue_scenario(trace).marked_as_changed(changes), changes, options)
     if scenario.study:
         table = next(iter(scenario.study))
-        raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use `rackfabric run`.")
+        raise InputError(
+            f"{scenario.origin}: this is a study, with a [{table}] table. Use `rackfabric run`. To see one "
+            "design, give it --set NAME=VALUE for each name in [vary]."
+        )
     emit(queue_with_answer(scenario, detail_for(output), priced.get("prices")).answer, output)
 
 

@@ -10,10 +10,11 @@ from math import prod
 from typing import Any, NamedTuple, get_args
 
 from rackfabric.base import limits
-from rackfabric.base.errors import InputError, located, unknown
+from rackfabric.base.errors import InputError, choose, located, unknown
 from rackfabric.base.files.schema import Model, fold_key
 from rackfabric.base.units import format_size, parse_numbers, parse_size, parse_sizes, quoted
 from rackfabric.jobs.tables import KEYS_OF_STEP_KIND, STEP_KIND_KEYS, StepTable
+from rackfabric.questions.scenario.queue import with_recorded_cluster
 from rackfabric.questions.scenario.source import QUEUE_TABLES, ClusterChoice, KeyPath, Scenario
 from rackfabric.questions.scenario.tables import WORKLOAD_TABLES, BenchTable, ClusterTable, JobTable
 from rackfabric.topology.cluster import Cluster
@@ -269,8 +270,12 @@ def scenario_at(scenario: Scenario, point: Point) -> Scenario:
 def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
     """Return a scenario with keys of `[cluster]` changed. If such a key was varied, it no longer varies.
 
+    The changes may also hold any other name in `[vary]` at one value, or a group at one of its labels.
     A `Cluster` is only the starting point, whose settings the study still varies.
     """
+    if isinstance(changes, Mapping):
+        scenario, changes = _with_names_held(scenario, changes)
+    scenario = with_recorded_cluster(scenario, changes)
     changed = scenario.with_cluster(changes)
     if isinstance(changes, Cluster):
         if "topology" in varied_settings(read_axes(scenario)):
@@ -290,6 +295,30 @@ def overridden(scenario: Scenario, changes: ClusterChoice | None) -> Scenario:
                 )
             vary[axis.name] = [held[key]]
     return replace(changed, study={**scenario.study, "vary": vary})
+
+
+def _with_names_held(scenario: Scenario, changes: Mapping[str, Any]) -> tuple[Scenario, dict[str, Any]]:
+    """Hold the varied names that are no keys of `[cluster]`. Return the scenario and the other changes."""
+    others = dict(changes)
+    if not changes or not isinstance(vary := scenario.study.get("vary"), Mapping):
+        return scenario, others
+    vary = dict(_flatten_keys(vary))
+    axes = {setting_key(axis.name): axis for axis in read_axes(scenario)}
+    for name, value in changes.items():
+        axis = axes.get(key := setting_key(str(name)))
+        if axis is None or key in _cluster_keys() or isinstance(value, Mapping):
+            continue
+        if axis.is_group:
+            labels = [str(choice.shown) for choice in axis.choices]
+            with located(scenario.origin):
+                label = str(value) if str(value) in labels else choose(axis.name, str(value), labels)
+            vary[axis.name] = [list(vary[axis.name])[labels.index(label)]]
+        elif axis.keys[0].cluster:
+            continue
+        else:
+            vary[axis.name] = [value]
+        del others[name]
+    return replace(scenario, study={**scenario.study, "vary": vary}), others
 
 
 def _find_key(name: str, scenario: Scenario) -> VariedKey:

@@ -70,8 +70,7 @@ def open_scenario(
 
     `prices` is relative to the working folder. A study takes it in `Study` instead.
     """
-    scenario = read_scenario(source).marked_as_changed(changes)
-    scenario = overridden(with_recorded_cluster(scenario, changes), changes)
+    scenario = overridden(read_scenario(source).marked_as_changed(changes), changes)
     if prices is None or scenario.study:
         return scenario
     return scenario.with_heading(prices=str(Path(prices).resolve()))

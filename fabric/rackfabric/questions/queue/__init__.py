@@ -103,7 +103,10 @@ def queue(
     scenario = with_queue_options(queue_scenario(trace), cluster, options)
     if scenario.study:
         table = next(iter(scenario.study))
-        raise InputError(f"{scenario.origin}: this is a study, with a [{table}] table. Use sweep or plan.")
+        raise InputError(
+            f"{scenario.origin}: this is a study, with a [{table}] table. Use sweep or plan. To see one "
+            "design, give it cluster={NAME: VALUE} for each name in [vary]."
+        )
     built = cluster if isinstance(cluster, Cluster) else None
     return queue_with_answer(scenario, Detail(all_plots=True, main_plot=True), options["prices"], built)
 

@@ -156,16 +156,15 @@ class Decision:
                 bills[across] = bill
         return bills
 
-    def misses_in_brief(self, design: int) -> str | None:
-        """Return a design's worst miss, with only the tier of its bottleneck, and count the others."""
+    def misses_in_brief(self, design: int) -> list[str]:
+        """Return a design's misses, the worst first, with only the tier of each bottleneck."""
         misses = [
             replace(miss, bottleneck=miss.bottleneck.partition(":")[0])
             if isinstance(miss, TargetCheck) and miss.bottleneck
             else miss
             for miss in self.ranking.verdicts[design].misses
         ]
-        texts = misses_in_words(self.space, misses, is_built=any(self.ranking.bills[design]))
-        return f"{texts[0]}; {len(texts) - 1} more missed" if texts[1:] else next(iter(texts), None)
+        return misses_in_words(self.space, misses, is_built=any(self.ranking.bills[design]))
 
     def new_winners(self, effect: Effect) -> dict[int, int | None]:
         """Return the winner at each end of an input's range where it is not the plan's own choice."""

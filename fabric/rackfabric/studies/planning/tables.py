@@ -14,6 +14,7 @@ from rackfabric.studies.answers import (
     table_of,
     value_in_words,
 )
+from rackfabric.studies.grid import Point
 from rackfabric.studies.planning.decision import ENDS, Decision, JudgedDesign, stranded_parts_key
 from rackfabric.studies.planning.finding import lead_in_words, target_in_words
 from rackfabric.studies.planning.sensitivity import DRAWS, Effect
@@ -31,6 +32,7 @@ def plan_tables(decision: Decision) -> list[Table]:
         _designs_table(decision),
         *_tables_at_each(decision),
         _targets_table(decision.space),
+        _misses_table(decision),
         _wins_table(decision),
         _sensitivity_table(decision),
     ]
@@ -48,20 +50,29 @@ def _designs_table(decision: Decision) -> Table:
     for number, letter in decision.letters.items():
         design = decision.designs[number]
         rows.append((design.point, {"": letter, **compared(design), "verdict": _verdict(decision, design)}))
-    title = f"All {len(rows):,} designs, and why each won or lost" if len(rows) > 1 else "The design"
+    title = "Why each design won or lost" if len(rows) > 1 else "The design"
     table = table_of(title, decision.space.choices, rows, leading=2)
     # To leave room for the verdict, a narrow terminal may drop all but the first two figures.
     figures = table.columns[2 + len(decision.space.choices) : -1]
     return replace(table, optional=figures[2:][::-1])
 
 
+def _misses_table(decision: Decision) -> Table:
+    """Spell out the misses that the designs' table only counts."""
+    rows: list[tuple[Point, Cells]] = [
+        (design.point, {"": letter, "misses": design.stopped_by})
+        for number, letter in decision.letters.items()
+        if (design := decision.designs[number]).stopped_by and len(decision.misses_in_brief(number)) > 1
+    ]
+    return table_of("Designs that miss several targets", decision.space.choices, rows, leading=1)
+
+
 def _verdict(decision: Decision, design: JudgedDesign) -> str:
     if design is decision.chosen:
         return "the choice"
-    return (
-        decision.misses_in_brief(design.number)
-        or f"meets the targets; {lead_in_words(decision, design.number)}"
-    )
+    if not (misses := decision.misses_in_brief(design.number)):
+        return f"meets the targets; {lead_in_words(decision, design.number)}"
+    return f"{misses[0]}; {len(misses) - 1} more missed" if misses[1:] else misses[0]
 
 
 def _speed_keys(designs: Sequence[JudgedDesign]) -> dict[str, str]:

@@ -37,6 +37,12 @@ def sign_of(key: str) -> int:
     return -1 if key in _MORE_IS_BETTER else 1
 
 
+def _not_in_percent(slowdown: Any) -> Any:
+    if isinstance(slowdown, str) and slowdown.strip().endswith("%"):
+        raise InputError("a slowdown is a ratio of times, not a percentage. For 10% longer, write 1.1.")
+    return slowdown
+
+
 class Targets(Model):
     """Speed targets. `within` is how much slower a workload may be than on the fastest affordable design."""
 
@@ -76,7 +82,7 @@ class PlanTable(Targets):
     ] = Field(default_factory=list)
     growth: Annotated[str, one_of("growth", "both", "as-you-go", "final-spine")] | None = None
     discount: Share = 0.1
-    slowdown_p99: Annotated[float, Field(gt=0)] | None = None
+    slowdown_p99: Annotated[float, BeforeValidator(_not_in_percent), Field(gt=0)] | None = None
     wait_p99: Annotated[Time, Field(gt=0)] | None = None
     goodput: Share | None = None
 
