@@ -302,3 +302,23 @@ def test_on_servers_the_predicted_limit_names_a_server(tmp_path):
     comparison = rackfabric.compare(log, "h100", **options)
     assert "server0/gpu1" in comparison.answer.tables[0].rows[0][-1]
     assert "rack0/gpu1" in comparison.rows[0]["limit"]
+
+
+@needs_bash
+@pytest.mark.parametrize(
+    ("argument", "lines", "message"),
+    [
+        ("hosts", "a b a", "a is listed twice"),
+        ("hosts", "n[1-3]", "n[1-3] is a list of hosts"),
+        ("hosts", "a b,c d", "scontrol show hostnames"),
+        ("n[1-3]", "", "scontrol show hostnames"),
+        ("hosts", "", "is for 3 hosts, and there are 0"),
+    ],
+)
+def test_the_script_refuses_a_bad_list_of_hosts_before_it_runs_anything(tmp_path, argument, lines, message):
+    (tmp_path / "acceptance.sh").write_text(sheet_of("h100", 3, **SMALL).script)
+    (tmp_path / "hosts").write_text("\n".join(lines.split()))
+    (tmp_path / "logs").mkdir()  # Even a list that got through would start nothing.
+    command = ["bash", "acceptance.sh", argument, "logs"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, message in done.stderr) == (2, True)

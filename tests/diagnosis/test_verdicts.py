@@ -149,3 +149,13 @@ def test_the_public_logs_of_healthy_clusters_pass():
     logs = [log for pattern in patterns for log in SAMPLES.glob(pattern)]
     assert len(logs) == 7
     assert [log.name for log in logs if not rackfabric.compare(log).passed] == []
+
+
+@pytest.mark.parametrize("command", ["compare", "diagnose"])
+def test_a_host_that_was_listed_twice_is_named(cli, command):
+    for name, gpus in (("a.log", "0-7"), ("b.log", "8-15")):
+        log = log_of(name, "all-reduce", 8, 1, {8 * GIB: 479})
+        stamp = f"# rackfabric run: all_reduce_perf racks=2 gpus={gpus} hosts={','.join(['n7'] * 8)}\n"
+        log.write_text(stamp + log.read_text())
+    outcome = cli(command, "a.log", "b.log")
+    assert (outcome.status, "'n7' in two places" in outcome.prose) == (2, True)

@@ -15,7 +15,7 @@ import numpy as np
 from rackfabric.base.arrays import Floats, Ints
 from rackfabric.base.errors import InputError, located
 from rackfabric.base.options import ClusterOptions, pick
-from rackfabric.base.units import quoted_list
+from rackfabric.base.units import quoted, quoted_list
 from rackfabric.calibration.evidence import Evidence
 from rackfabric.calibration.matching import matched
 from rackfabric.calibration.pass_marks import loads_one_tier
@@ -25,6 +25,7 @@ from rackfabric.calibration.tiers import Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.formats.logs import Participants, Sweep
+from rackfabric.formats.logs.run import LoggedGpu
 from rackfabric.questions.audit import repaired_site
 from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -167,6 +168,7 @@ class Fleet:
     def _locate(self, tiers: Tiers, stamped: list[Participants]) -> None:
         count = len(tiers.hosts)
         size = f"{tiers.cluster.racks_in_words} of {tiers.cluster.name}"
+        _refuse_a_host_listed_twice(stamped, tiers)
         if site := tiers.wiring.site:
             # A log has a host's name only up to its first dot.
             short = {name.lower().partition(".")[0]: number for number, name in enumerate(site.hosts)}
@@ -239,6 +241,19 @@ class Fleet:
                 results = self.predictor.results(setup, sweep.size_bytes)
             self._predictions[key] = Prediction(setup, self.predictor.planner(setup), results)
         return self._predictions[key]
+
+
+def _refuse_a_host_listed_twice(stamped: list[Participants], tiers: Tiers) -> None:
+    """Such a host has the same GPU in the places of two hosts."""
+    host_of, seen = dict(enumerate(tiers.hosts.of_gpu.tolist())), dict[LoggedGpu, int | None]()
+    for run in stamped:
+        for gpu, place in zip(run.gpus, run.places, strict=True):
+            position = host_of.get(place)
+            if gpu.bus and seen.setdefault(LoggedGpu(gpu.host, gpu.number, gpu.bus), position) != position:
+                raise InputError(
+                    f"the logs have {quoted(gpu.host)} in two places of the list of hosts. "
+                    "List each host once, and give the logs of one list."
+                )
 
 
 def _slots_of_buses(runs: list[Participants]) -> dict[tuple[str, str], int]:

@@ -13,8 +13,9 @@ _USAGE = """#!/usr/bin/env bash
 #
 #   bash acceptance.sh [HOSTS [LOGS]]
 #
-# HOSTS is a file with one host a line, in the order of the wiring: rack by rack, or leaf by leaf. Without
-# it, the hosts are those of the sheet's fabric, or else of the Slurm job. LOGS is a new folder.
+# HOSTS is a file with one host a line, in the order of the wiring: rack by rack, or leaf by leaf. On a
+# rack system, each tray is a host. Without the file, the hosts are those of the sheet's fabric, or else of
+# the Slurm job. LOGS is a new folder.
 # These variables change how the tests are run:
 #   LAUNCHER      srun or mpirun (Open MPI). The default is srun inside a Slurm job.
 #   LAUNCH_FLAGS  More flags for it, such as --mpi=pmix. Every rank must see all the GPUs of its host.
@@ -26,13 +27,20 @@ set -u
 _FUNCTIONS = r"""
 fail() { printf 'Error: %s\n' "$1" >&2; exit 2; }
 
+one_a_line="Give a file with one host a line. For a Slurm list: scontrol show hostnames 'LIST' > hosts.txt"
 if [[ -n ${1:-} ]]; then
-  [[ -r $1 ]] || fail "cannot read $1."
+  [[ -r $1 ]] || fail "cannot read $1. $one_a_line"
   mapfile -t hosts < <(tr -d '\r' < "$1" | awk 'NF && $1 !~ /^#/ { print $1 }')
 elif (( ! ${#hosts[@]} )) && [[ -n ${SLURM_JOB_NODELIST:-} ]]; then
   mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 fi
-(( ${#hosts[@]} == host_count )) || fail "give a file of the $host_count hosts. There are ${#hosts[@]}."
+for host in ${hosts[@]+"${hosts[@]}"}; do
+  [[ $host != *[[,]* ]] || fail "$host is a list of hosts. $one_a_line"
+done
+(( ${#hosts[@]} == host_count )) ||
+  fail "the sheet is for $host_count $host_noun, and there are ${#hosts[@]}. $one_a_line"
+twice=$(printf '%s\n' "${hosts[@]}" | awk 'seen[$0]++ { print; exit }')
+[[ -z $twice ]] || fail "$twice is listed twice. List each host once."
 launcher=${LAUNCHER:-${SLURM_JOB_ID:+srun}}
 launcher=${launcher:-mpirun}
 [[ $launcher == srun || $launcher == mpirun ]] || fail "LAUNCHER must be srun or mpirun."
@@ -97,6 +105,7 @@ def script_text(
     settings = {
         "racks": cluster.racks,
         "host_count": len(tiers.hosts),
+        "host_noun": "trays" if tiers.has_trays else "hosts",
         "run_mark": RUN_MARK,
         "exit_mark": EXIT_MARK,
         "sheet_mark": SHEET_MARK,
