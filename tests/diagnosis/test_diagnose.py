@@ -3,7 +3,7 @@
 import csv
 import re
 import runpy
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from rackfabric.diagnosis.observations import observe
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import compress_hosts, expand_hosts
 from rackfabric.view.detail import Detail
+from rackfabric.view.plot import figure_of
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -356,6 +357,8 @@ def test_a_test_that_a_worse_fault_slows_further_does_not_count_against_a_lesser
     found = {tuple(suspect.parts): suspect.rate_left for suspect in diagnosis.suspects}
     assert found == approx({("node0001",): 0.8, ("node0005/gpu2/nic0",): 0.5}, abs=0.02)
     assert diagnosis.next_tests == []
+    [nic] = [suspect for suspect in diagnosis.suspects if suspect.kind == "link"]
+    assert (list(nic.degrade), nic.host_names) == (["server5/gpu2/nic0"], {"server5": "node0005"})
 
 
 @pytest.mark.parametrize("tells", ["stamp", "ranks"])
@@ -378,3 +381,18 @@ def test_a_crashed_run_is_quoted_and_is_run_again_as_it_was(tells):
     )
     for result in (diagnosis, rackfabric.compare("a.log", "h100")):
         assert 'In a.log, b raised "internal error".' in result.answer.finding
+
+
+def test_a_dead_host_gets_no_flag_that_would_end_in_an_error():
+    rates = {pair: None if "n02" in pair else RING for pair in combinations(HOSTS[:5], 2)}
+    diagnosis = rackfabric.diagnose(table(rates), "h100")
+    assert [suspect.parts for suspect in diagnosis.suspects] == [["n02"]]
+    assert "--degrade" not in str([diagnosis.answer.tables, diagnosis.answer.warnings])
+
+
+@pytest.mark.slow
+def test_the_names_under_the_matrix_do_not_touch():
+    path = all_pairs(lambda *_: 1, hosts=[f"fra-gpu-{n:02d}" for n in range(6)])
+    labels = figure_of(rackfabric.diagnose(path).answer.chart("hosts")).axes[0].get_xticklabels()
+    boxes = [label.get_window_extent() for label in labels]
+    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > 5

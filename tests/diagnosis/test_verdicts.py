@@ -159,3 +159,11 @@ def test_a_host_that_was_listed_twice_is_named(cli, command):
         log.write_text(stamp + log.read_text())
     outcome = cli(command, "a.log", "b.log")
     assert (outcome.status, "'n7' in two places" in outcome.prose) == (2, True)
+
+
+def test_the_chart_of_verdicts_shows_the_pass_mark(tmp_path):
+    comparison = rackfabric.compare(log_of(tmp_path / "a.log", "all-gather", 8, 1, {8 * GIB: 300}))
+    [mark] = [
+        mark for mark in comparison.answer.chart("verdicts").panels[0].marks if mark.name == "pass mark"
+    ]
+    assert list(mark.x) == pytest.approx([0.9])  # inside one domain

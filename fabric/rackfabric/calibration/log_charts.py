@@ -30,6 +30,7 @@ class RatedTest(NamedTuple):
     hosts: Sequence[str]
     share: float
     is_slow: bool
+    pass_mark: float | None = None  # the least share that passes
 
 
 def comparison_charts(worst_first: Sequence[ComparedSweep]) -> dict[str, Chart]:
@@ -51,6 +52,7 @@ def comparison_charts(worst_first: Sequence[ComparedSweep]) -> dict[str, Chart]:
             sweep.hosts,
             1 / sweep.main_verdict.time_ratio,
             sweep.falls_short,
+            1 / sweep.main_verdict.allowed_ratio,
         )
         for sweep in worst_first
         if sweep.verdicts
@@ -79,6 +81,9 @@ def shares_chart(tests: Sequence[RatedTest], noun: str, reference: str) -> Chart
                 captions=[hosts_in_words(test.hosts) for test in own],
             )
             marks.append(points)
+    if limits := sorted({(t.pass_mark, row_of[t.kind]) for t in tests if t.pass_mark and t.kind in row_of}):
+        shares, rows = zip(*limits, strict=True)
+        marks.append(Points("pass mark", shares, rows, colour=BLUE, marker="line-ns", marker_size=16))
     slow = sum(test.is_slow for test in tests)
     title = f"{slow or 'None'} of {counted(len(tests), noun)} {'are' if slow > 1 else 'is'} slow"
     if len(row_of) < len(kinds):

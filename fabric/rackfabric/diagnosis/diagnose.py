@@ -101,7 +101,8 @@ def diagnose_evidence(evidence: Evidence, fleet: Fleet, detail: Detail, simulate
         unread=evidence.unread,
         missing=evidence.missing,
     )
-    if not fleet.tiers and any(suspect.degrade for suspect in suspects) and (tiers := fleet.modelled_tiers):
+    shows_faults = any(suspect.degrade and not suspect.stops_runs for suspect in suspects)
+    if not fleet.tiers and shows_faults and (tiers := fleet.modelled_tiers):
         size_flag = "--nodes" if tiers.cluster.settings.domain_noun == "server" else "--racks"
         flags = f"-t {tiers.cluster.name} {size_flag} {tiers.cluster.racks}"
         notes.insert(0, f"Gains and --degrade are for {flags}, with the hosts in the order of their names.")

@@ -184,7 +184,7 @@ def _suspects_table(diagnosis: Diagnosis) -> Table:
 
 def _mending_table(diagnosis: Diagnosis) -> Table:
     rows = []
-    for suspect in (suspect for suspect in diagnosis.suspects if suspect.degrade):
+    for suspect in (suspect for suspect in diagnosis.suspects if suspect.degrade and not suspect.stops_runs):
         gains = [
             "-" if gain is None else f"{1 + gain:,.2f}x"
             for gain in (suspect.all_reduce_gain, suspect.all_to_all_gain)
@@ -195,7 +195,14 @@ def _mending_table(diagnosis: Diagnosis) -> Table:
         flags = shlex.join(word for pair in pairs for word in pair)
         flags += "".join(f"  # {place} is {host}" for place, host in suspect.host_names.items())
         rows.append([_subject(suspect), *gains, _percent(suspect.measured_share), simulated, flags])
-    columns = ["suspect", "all-reduce", "all-to-all", "worst test", "simulated", "to reproduce"]
+    columns = [
+        "suspect",
+        "all-reduce",
+        "all-to-all",
+        "rate left in its worst test",
+        "the same, simulated",
+        "to reproduce",
+    ]
     return Table(
         "How much faster the whole cluster would be with each mended", columns, rows, optional=columns[3:5]
     )

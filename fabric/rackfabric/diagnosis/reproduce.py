@@ -48,8 +48,7 @@ class FaultSimulator:
     def simulated(self, suspect: Suspect, worst: Observation) -> Suspect:
         if suspect.kind == "between":
             return self._between(suspect, worst)
-        is_dead = not (suspect.rate_left or suspect.measured_share)  # No run would end.
-        if is_dead or not (suspect.degrade and self._planner):
+        if suspect.stops_runs or not (suspect.degrade and self._planner):
             return suspect
         suspect = self._with_gains(suspect, self._planner)
         if (setup := worst.setup) and (gpus := self._gpus_of(worst)) is not None and len(gpus) == setup.ranks:

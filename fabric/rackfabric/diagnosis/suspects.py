@@ -57,6 +57,11 @@ class Suspect:
     all_reduce_gain: float | None = None
     all_to_all_gain: float | None = None
 
+    @property
+    def stops_runs(self) -> bool:
+        """Whether the part is dead and its tests failed, so that there is no run to simulate."""
+        return not (self.rate_left or self.measured_share)
+
 
 def distinct_options(finding: Finding) -> list[Explanation]:
     """Return one option for each part. If a whole host is among them, its parts are left out."""
@@ -200,6 +205,7 @@ def _in_host(part: Part, left: float, fleet: Fleet) -> Suspect:
         )
         if not modelled:
             return suspect
+        modelled = list(map(tiers.cluster.part_label, modelled))
         found = _one_or_all("link", modelled, left, "NIC")
         own = modelled if wiring.site else [f"{name}/{nic.rpartition('/')[2]}" for nic in modelled]
         cause = found.cause.replace("NIC is", "NIC or its cable is")

@@ -52,6 +52,7 @@ _LETTER_INCHES_A_POINT = 0.0072  # a letter's mean width, for each point of the 
 _HANDLE_LETTERS = 8  # A legend's marker and gaps are as wide as so many letters.
 _MOST_LARGE_ENTRIES = 12
 _KEY_WIDTH = 58
+_COLOUR_BAR_INCHES = 0.8
 _CAVEAT_LINE_INCHES, _MARGIN_INCHES = 0.13, 0.05
 
 
@@ -139,7 +140,9 @@ def _set_up_axes(axes: Axes, panel: Panel, x: Scale, y: Scale, width_inches: flo
         axes.set_axis_off()
     else:
         has_heatmap = any(isinstance(mark, Heatmap) for mark in panel.marks)
-        names, rotation = _fitted_names(x, width_inches)
+        if has_heatmap:  # Its colour bar and the names of its rows take their room from the panel.
+            width_inches -= _COLOUR_BAR_INCHES + max(map(len, y.ticks.values()), default=0) / _LETTERS_AN_INCH
+        names, rotation = _fitted_names(x, width_inches, may_wrap=not has_heatmap)
         axes.set_xticks(list(x.ticks), names, rotation=rotation)
         axes.set_yticks(list(y.ticks), list(map(plain, y.ticks.values())))
         for axis, scale in ((axes.xaxis, x), (axes.yaxis, y)):
@@ -149,13 +152,13 @@ def _set_up_axes(axes: Axes, panel: Panel, x: Scale, y: Scale, width_inches: flo
     axes.set(xlim=(x.start, x.end), ylim=(y.start, y.end))
 
 
-def _fitted_names(x: Scale, width_inches: float) -> tuple[list[str], int]:
+def _fitted_names(x: Scale, width_inches: float, may_wrap: bool) -> tuple[list[str], int]:
     """Return the names of the x ticks, wrapped if that makes them fit, and else the angle to turn them by."""
     names = list(map(plain, x.ticks.values()))
     room = max(int(width_inches * _LETTERS_AN_INCH / max(len(names), 1)), 1)
     if max(map(len, names), default=0) <= room or not (x.axis.categories or x.axis.ticks):
         return names, 0
-    if x.axis.categories and len(names) <= 6:
+    if x.axis.categories and len(names) <= 6 and may_wrap:
         return [fill(name, room) for name in names], 0
     return names, 45 if max(map(len, names)) <= 8 and len(names) <= 20 else 90
 
