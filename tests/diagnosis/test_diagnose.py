@@ -359,6 +359,7 @@ def test_a_test_that_a_worse_fault_slows_further_does_not_count_against_a_lesser
     assert diagnosis.next_tests == []
     [nic] = [suspect for suspect in diagnosis.suspects if suspect.kind == "link"]
     assert (list(nic.degrade), nic.host_names) == (["server5/gpu2/nic0"], {"server5": "node0005"})
+    assert "50% of the usual rate; 50% if simulated" in str(diagnosis.answer.tables[1].rows)
 
 
 @pytest.mark.parametrize("tells", ["stamp", "ranks"])

@@ -1,5 +1,6 @@
 """`compare`: say whether a cluster's own benchmark logs keep up with the prediction."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -254,7 +255,7 @@ def left_out_notes(reasons: Sequence[str], missing: Sequence[str] = ()) -> list[
     more = f" The table of what was left out has {len(reasons) - 1:,} more." if len(reasons) > 1 else ""
     notes = [f"Left out: {reasons[0]}{more}"] if reasons else []
     if missing:
-        names = shortened(compress_hosts(missing).replace("],", "], "), 200)
+        names = shortened(re.sub(r",(?=[a-z])", ", ", compress_hosts(missing)), 200)
         notes.append(f"The sheet's logs {names} are missing. Give them too, or run the script again.")
     return notes
 

@@ -25,7 +25,6 @@ from rackfabric.calibration.tiers import Tiers, busy_shares
 from rackfabric.engine.planning.planner import Planner
 from rackfabric.formats.hostlist import natural_order
 from rackfabric.formats.logs import Participants, Sweep
-from rackfabric.formats.logs.run import LoggedGpu
 from rackfabric.questions.audit import repaired_site
 from rackfabric.questions.curves import BenchResult
 from rackfabric.topology.cluster import Cluster, load_cluster
@@ -245,11 +244,13 @@ class Fleet:
 
 def _refuse_a_host_listed_twice(stamped: list[Participants], tiers: Tiers) -> None:
     """Such a host has the same GPU in the places of two hosts."""
-    host_of, seen = dict(enumerate(tiers.hosts.of_gpu.tolist())), dict[LoggedGpu, int | None]()
+    host_of, seen = dict(enumerate(tiers.hosts.of_gpu.tolist())), dict[tuple[str, int, str], int | None]()
     for run in stamped:
+        if tiers.wiring.site:  # A fabric places hosts by name, so lists in several orders do no harm.
+            seen.clear()
         for gpu, place in zip(run.gpus, run.places, strict=True):
             position = host_of.get(place)
-            if gpu.bus and seen.setdefault(LoggedGpu(gpu.host, gpu.number, gpu.bus), position) != position:
+            if gpu.bus and seen.setdefault((gpu.host, gpu.number, gpu.bus), position) != position:
                 raise InputError(
                     f"the logs have {quoted(gpu.host)} in two places of the list of hosts. "
                     "List each host once, and give the logs of one list."

@@ -189,22 +189,17 @@ def _mending_table(diagnosis: Diagnosis) -> Table:
             "-" if gain is None else f"{1 + gain:,.2f}x"
             for gain in (suspect.all_reduce_gain, suspect.all_to_all_gain)
         ]
-        simulated = "-" if suspect.simulated_share is None else _percent(suspect.simulated_share)
+        worst = f"{_percent(suspect.measured_share)} of the usual rate"
+        if suspect.simulated_share is not None:
+            worst += f"; {_percent(suspect.simulated_share)} if simulated"
         pairs = [("--set", f"{key}={value}") for key, value in suspect.settings.items()]
         pairs += [("--degrade", f"{part}={left:g}") for part, left in suspect.degrade.items()]
         flags = shlex.join(word for pair in pairs for word in pair)
         flags += "".join(f"  # {place} is {host}" for place, host in suspect.host_names.items())
-        rows.append([_subject(suspect), *gains, _percent(suspect.measured_share), simulated, flags])
-    columns = [
-        "suspect",
-        "all-reduce",
-        "all-to-all",
-        "rate left in its worst test",
-        "the same, simulated",
-        "to reproduce",
-    ]
+        rows.append([_subject(suspect), *gains, worst, flags])
+    columns = ["suspect", "all-reduce", "all-to-all", "its slowest test", "to reproduce"]
     return Table(
-        "How much faster the whole cluster would be with each mended", columns, rows, optional=columns[3:5]
+        "How much faster the whole cluster would be with each mended", columns, rows, optional=columns[3:4]
     )
 
 
