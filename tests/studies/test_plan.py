@@ -39,7 +39,7 @@ def test_plan_picks_what_brute_force_picks(tmp_path):
     damaged_s = np.maximum(whole[:, 2], [brute(design, ["plane0/spine0"])[2] for design in designs])
     cost, power_w, whole_s = whole.T
     rng, picks = np.random.default_rng(0), set()
-    for survive in [[], ["plane0/spine0"]] * 6:
+    for survive in [[], ["plane0/spine0"]] * 9:
         time_s = damaged_s if survive else whole_s
         target_s, budget, most_w = (
             rng.uniform(2e-3, 12e-3),
