@@ -120,7 +120,9 @@ def test_layouts_that_cannot_be_are_refused(settings, message):
 
 def test_the_answer_says_why_a_thinner_link_between_halls_can_be_faster():
     def step(ratio, protocols=""):
-        settings = {"scale_out.nics_per_gpu": 1, "library.nccl_proto": protocols}
+        # At this cost of a step, the protocols nearly tie, so the link between the halls decides.
+        library = {"nccl_proto": protocols, "network_ring_step": "1.1 us"}
+        settings = {"scale_out.nics_per_gpu": 1, "library": library}
         cluster = load_cluster(
             "helios", 16, settings=settings | {"halls": {"count": 2, "oversubscription": ratio}}
         )

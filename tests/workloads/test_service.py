@@ -110,7 +110,7 @@ def test_steps_stall_on_a_dead_link_until_its_repair(fault, lost_s):
     ("part", "software", "message"),
     [
         ("plane*/leaf*", "tuned", "job 'chat' at 100 ms: the fabric is cut"),
-        ("rack0/gpu3", "tuned", "rack0/gpu3 is dead"),
+        ("rack0/gpu3", "tuned", "server0/gpu3 is dead"),
         ("rack0/gpu3/nic0", "today", "retries for"),
     ],
 )
