@@ -187,7 +187,7 @@ def _joined(jobs: Answer, benches: Answer) -> Answer:
         tables=[*jobs.tables, *benches.tables],
         short_tables=[*jobs.main_tables, *benches.main_tables],
         charts={**jobs.charts, **benches.charts, **jobs.charts},
-        clusters=[*jobs.clusters, *benches.clusters],
+        clusters=[*jobs.clusters, *(other for other in benches.clusters if other not in jobs.clusters)],
         warnings=list(dict.fromkeys([*jobs.warnings, *benches.warnings])),
     )
 
