@@ -151,9 +151,9 @@ def _algorithms_panel(curve: Curve) -> tuple[Panel, list[str]]:
             times_s[name] = np.array([time_alone_s(planner, collective, n, name, curve.gpus) for n in sizes])
     longest_s = max((float(own_s.max()) for own_s in times_s.values()), default=0.0)
     # One line would hide another, as `hierarchical` does `direct` in one domain, so equal ones share a line.
-    alike: dict[tuple[str, ...], list[str]] = {}
+    alike: dict[tuple[float, ...], list[str]] = {}
     for name, own_s in times_s.items():
-        alike.setdefault(tuple(f"{time_s:.9e}" for time_s in own_s), []).append(name)
+        alike.setdefault(tuple(map(_rounded, own_s)), []).append(name)
     lines = [
         Line(" = ".join(names), sizes, times_s[names[0]], **_algorithm_style(names[0]))
         for names in alike.values()
@@ -168,13 +168,18 @@ def _algorithms_panel(curve: Curve) -> tuple[Panel, list[str]]:
     return panel, winners
 
 
+def _rounded(time_s: float) -> float:
+    """Drop the floating-point error, so that algorithms that take equal times tie."""
+    return float(f"{time_s:.9e}")
+
+
 def _algorithm_style(name: str) -> SeriesStyle:
     return series_style(list(ALGORITHMS).index(name))
 
 
 def _crossovers(sizes: list[float], times_s: Mapping[str, Floats]) -> tuple[list[str], list[float]]:
     """Return the algorithms that are fastest in turn, and the size from which each is."""
-    fastest = [min(times_s, key=lambda name: float(f"{times_s[name][k]:.9e}")) for k in range(len(sizes))]
+    fastest = [min(times_s, key=lambda name: _rounded(times_s[name][k])) for k in range(len(sizes))]
     edges, winners = [sizes[0]], [fastest[0]]
     for k, (before, after) in enumerate(pairwise(fastest)):
         if before != after:
