@@ -34,11 +34,11 @@ from rackfabric.studies.grid import (
     Point,
     assignments,
     grid,
-    overridden,
     read_axes,
     scenario_at,
 )
 from rackfabric.studies.measure import QUEUE, Measurement
+from rackfabric.studies.overrides import overridden
 from rackfabric.studies.planning.targets import GPU_HOUR_COST, read_plan, sign_of
 from rackfabric.studies.ratios import price_errors
 from rackfabric.studies.runner import Runner
